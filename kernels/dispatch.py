@@ -1,0 +1,55 @@
+"""What the ops call: any rank, stride and transform is reduced here to the matrices that a layout's kernels take."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from qcompile.formats import transforms
+from qcompile.formats.format import Format, LayoutName
+from qcompile.formats.packed import PackedWeight
+
+
+@functools.cache
+def _kernels(layout: LayoutName) -> ModuleType:
+    """A module with `core`, `gather` and `linear`. Imported late, since only the tiled layout needs Triton."""
+    name = {"tiled": "gpu", "cpu": "cpu", "canonical": "reference"}[layout]
+    return importlib.import_module(f"qcompile.kernels.{name}")
+
+
+def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> Tensor:
+    shape = (*x.shape[:-1], fmt.N)
+    if x.numel() == 0:
+        return x.new_empty(shape)
+    rows = x.reshape(-1, fmt.K)
+    if transforms.has_input_transform(fmt):
+        rows = transforms.transform_input(rows, PackedWeight.of(fmt, parts).parts).to(x.dtype)
+    if transforms.has_output_transform(fmt):
+        y = _kernels(fmt.layout).linear(rows.contiguous(), fmt, parts, None)
+        y = transforms.transform_output(y, PackedWeight.of(fmt, parts).parts)
+        return (y if bias is None else y + bias).to(x.dtype).contiguous().view(shape)
+    bias = None if bias is None else bias.contiguous()
+    return _kernels(fmt.layout).linear(rows.contiguous(), fmt, parts, bias).view(shape)
+
+
+def embedding(index: Tensor, fmt: Format, parts: list[Tensor], dtype: torch.dtype, scale: Tensor | float) -> Tensor:
+    shape = (*index.shape, fmt.K)
+    if index.numel() == 0:
+        return index.new_empty(shape, dtype=dtype)
+    index = index.contiguous().view(-1)
+    if not transforms.specs(fmt):
+        return _kernels(fmt.layout).gather(index, fmt, parts, dtype, scale).view(shape)
+    named = PackedWeight.of(fmt, parts).parts
+    rows = transforms.restore_columns(_kernels(fmt.layout).gather(index, fmt, parts, torch.float32, 1.0), named)
+    if fmt.row_scaled:
+        rows = rows * named["row_scale"][index, None]
+    return rows.to(dtype).mul_(scale).contiguous().view(shape)
+
+
+def dequantize(fmt: Format, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+    if not transforms.specs(fmt):
+        return _kernels(fmt.layout).core(fmt, parts, dtype)
+    core = _kernels(fmt.layout).core(fmt, parts, torch.float32)
+    return transforms.restore(core, PackedWeight.of(fmt, parts).parts).to(dtype).contiguous()

@@ -1,0 +1,48 @@
+"""A kernel launch as a value, so that it can be chosen, compiled and inspected for a card that is not present."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+
+class Card(NamedTuple):
+    capability: int  # 90 for sm_90; 0 where only the portable kernels run (the interpreter, ROCm)
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may use
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return Card(0, 1, 64 * 1024)
+    found = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Card(0, found.multi_processor_count, found.shared_memory_per_block)
+    return Card(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]  # the first is a tensor
+    options: dict[str, Any]  # Triton's launch options
+
+    def run(self) -> None:
+        with torch.cuda.device(self.arguments[0].get_device()):  # Triton launches on the current device
+            self.kernel[self.grid](*self.arguments, **self.options, enable_fp_fusion=True)
+
+
+class Constants:
+    """A record of settings as one constexpr argument, whose fields Triton code reads as constants."""
+
+    def __init__(self, record: Any) -> None:
+        self._text = "_".join(map(str, (type(record).__name__, *record)))  # keys Triton's cache on disk
+        vars(self).update({name: tl.constexpr(value) for name, value in record._asdict().items()})
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+constants = functools.lru_cache(maxsize=None, typed=True)(Constants)

@@ -1,0 +1,81 @@
+"""Which tile a kernel runs with. Pure functions of the shape, so nobody waits for autotuning.
+
+The constants come from sweeps of Llama-3-8B's four linears on an H200. Near them, times are flat to a few percent.
+"""
+
+import math
+from typing import NamedTuple
+
+from qcompile.formats.bits import ceil_div
+from qcompile.formats.format import Format
+from qcompile.formats.tiled import TILE_ROWS, tile_columns
+
+FEW_ROWS = 8
+LONGEST_UNROLL = 14
+
+
+class Shape(NamedTuple):
+    """What a kernel needs to know of a weight's rows."""
+
+    K: int
+    bits: int
+    group: int
+    groups: int
+    tile: int
+    tiles: int
+
+    @staticmethod
+    def of(fmt: Format) -> "Shape":
+        tile = tile_columns(fmt.bits)
+        return Shape(fmt.K, fmt.bits, fmt.group_width, fmt.groups, tile, ceil_div(fmt.K, tile))
+
+
+class FewRowsTile(NamedTuple):
+    rows: int  # of the input, to a block
+    strips: int  # of 16 outputs, to a block
+    warps: int
+    spans: int  # that a warp takes in one step; `rows * spans` is 8
+    span: int  # columns, all of one group
+    depth: int  # steps of weights in flight, with the steps unrolled; 0 for a loop
+    registers: int
+
+
+class MatmulTile(NamedTuple):
+    M: int
+    N: int
+    K: int
+    warps: int
+    stages: int
+
+
+def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int) -> FewRowsTile:
+    rows = min(1 << (M - 1).bit_length(), FEW_ROWS)
+    span = math.gcd(shape.group, shape.tile * (1 if rows == 1 else 2))
+    if span < shape.tile:
+        rows = min(rows, 4)  # a tile's two groups need a column of the operand each
+    spans = 8 // rows
+    long = shape.K > 8192
+    plenty = ceil_div(N, TILE_ROWS) >= 1024
+    strips, most_warps, depth, registers = {
+        1: (1, 8, 2, 128),
+        2: (1, 8, 2, 128),
+        4: (2, 8, 2, 168) if long else (1, 4, 4, 168),
+        8: (4, 4, 0, 128) if plenty else (2, 8 if long or N <= 4096 else 4, 4, 168),
+    }[rows]
+    shares = ceil_div(shape.K, spans * span)
+    warps = min(most_warps, 1 << (shares - 1).bit_length())
+    if warps == 8 and shares < 0.75 * 8 * ceil_div(shares, 8):
+        warps = 4  # too many of eight would idle in the last step
+    steps = ceil_div(shares, warps)
+    depth = 0 if steps > LONGEST_UNROLL else min(depth, steps)
+    if rows == 1 and depth < 2:
+        registers = 80
+    return FewRowsTile(rows, strips, warps, spans, span, depth, 255 if input_bytes == 4 else registers)
+
+
+def matmul_tile(M: int, input_bytes: int) -> MatmulTile:
+    if input_bytes == 4:
+        return MatmulTile(32, 64, 64, 4, 2)
+    if M <= 32:
+        return MatmulTile(32, 32, 128, 4, 4)
+    return MatmulTile(64, 64, 128, 4, 3) if M <= 64 else MatmulTile(128, 64, 64, 4, 4)

@@ -1,0 +1,53 @@
+"""The rewrites, one to a file. Each is a function that edits a `Program`, and can be called alone."""
+
+from collections.abc import Sequence
+
+from qcompile.passes.decode_other_readers import decode_other_readers
+from qcompile.passes.fold_embedding_scale import fold_embedding_scale
+from qcompile.passes.fold_linear import fold_linear
+from qcompile.passes.quantize_ops import quantize_embedding, quantize_linear
+from qcompile.plan import InvalidExecutionPlan, Program, build_plan, choose_recipes, validate
+from qcompile.plan.program import Pass
+
+CANONICALIZE: tuple[Pass, ...] = (fold_linear,)
+REWRITE: tuple[Pass, ...] = (quantize_linear, quantize_embedding, decode_other_readers, fold_embedding_scale)
+
+
+def run(program: Program, passes: Sequence[Pass]) -> None:
+    """Runs passes in order, and validates the plan after each."""
+    for each in passes:
+        each(program)
+        try:
+            validate(build_plan(program))
+        except InvalidExecutionPlan as error:
+            error.add_note(f"The plan was valid until the pass {getattr(each, '__name__', each)} ran.")
+            raise
+    program.graph.lint()
+
+
+def plan_weights(*programs: Program) -> None:
+    """The steps up to each weight's recipe."""
+    for program in programs:
+        run(program, CANONICALIZE)
+    choose_recipes(*programs)
+
+
+def run_all(*programs: Program) -> None:
+    """Every step, then the user's own passes."""
+    plan_weights(*programs)
+    for program in programs:
+        run(program, (*REWRITE, *program.options.passes))
+
+
+__all__ = [
+    "CANONICALIZE",
+    "REWRITE",
+    "decode_other_readers",
+    "fold_embedding_scale",
+    "fold_linear",
+    "plan_weights",
+    "quantize_embedding",
+    "quantize_linear",
+    "run",
+    "run_all",
+]

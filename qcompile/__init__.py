@@ -1,0 +1,20 @@
+"""qcompile: `torch.compile(model, backend="qcompile")` runs an unmodified model on fused quantized kernels."""
+
+from qcompile.api import capture, dequantize, explain, quantize, rewrite
+from qcompile.comparison import Comparison, compare
+from qcompile.plan import InvalidExecutionPlan
+from qcompile.plan.report import Report
+from qcompile.weight import QuantizedWeight
+
+__all__ = [
+    "Comparison",
+    "InvalidExecutionPlan",
+    "QuantizedWeight",
+    "Report",
+    "capture",
+    "compare",
+    "dequantize",
+    "explain",
+    "quantize",
+    "rewrite",
+]

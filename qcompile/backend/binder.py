@@ -1,0 +1,93 @@
+"""Stands between Dynamo and the compiled graph, and on each call swaps the incoming weights for their packed parts.
+
+Weights are inputs and never constants, so one graph serves every instance and every repeated block, with no guard on
+their values.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qcompile.backend import frames, tripwire
+from qcompile.backend.store import STORE
+from qcompile.formats.format import Format
+from qcompile.options import Options
+from qcompile.plan.inventory import Weight, take_inventory
+
+Verdict = tuple[object, ...]
+
+
+@dataclass(frozen=True)
+class Binding:
+    position: int  # of the weight among Dynamo's arguments
+    format: Format
+    transposed: bool
+    name: str
+
+
+def verdict(weight: Weight, options: Options) -> Verdict:
+    """All that a weight's names and owners, rather than the graph, decide about it."""
+    return tuple(
+        (options.exclusion(slot.names) is None, options.override(slot.names), slot.left_float is None)
+        for slot in weight.slots
+    )
+
+
+@dataclass(eq=False)
+class Binder:
+    """The compiled graph takes the kept arguments, then the parts of `packed`, then the parts of `floats`."""
+
+    compiled: Callable[..., Any]
+    kept: list[int]
+    packed: list[Binding]  # weights that `quantize` has packed
+    floats: list[Binding]
+    options: Options
+    verdicts: dict[int, Verdict]  # for each float matrix, by position
+
+    def __post_init__(self) -> None:
+        self.token = object()  # keys the store's bindings without keeping the compiled graph alive
+        self.watched = sorted({binding.position for binding in self.floats} | self.verdicts.keys())
+
+    def __call__(self, *args: Any) -> Any:
+        inputs = [args[position] for position in self.kept]
+        for binding in self.packed:
+            inputs += args[binding.position].tensors
+        try:
+            return self.compiled(*inputs, *(self._parts(args) if self.watched else ()))
+        except torch.OutOfMemoryError as error:
+            if not self.floats:
+                raise
+            raise torch.OutOfMemoryError(
+                f"{error}\nThe qcompile backend holds a float model's weights and their codes together. "
+                "Call qcompile.quantize(model, example) first: it frees the floats, one weight at a time."
+            ) from error
+
+    def _parts(self, args: Sequence[Any]) -> list[Tensor]:
+        parts = STORE.bindings.get(self._key(args))
+        if parts is not None and all(tripwire.is_armed(args[binding.position]) for binding in self.floats):
+            return parts
+        self._check_verdicts(args)
+        with STORE.lock:
+            copies = [STORE.fetch(args[b.position], b.format, b.transposed, b.name) for b in self.floats]
+            parts = STORE.bindings[self._key(args)] = [part for copy in copies for part in copy.tensors]
+        return parts
+
+    def _key(self, args: Sequence[Any]) -> tuple[object, ...]:
+        weights = [args[position] for position in self.watched]
+        return self.token, *[(w.untyped_storage()._cdata, w.storage_offset(), w.stride()) for w in weights]
+
+    def _check_verdicts(self, args: Sequence[Any]) -> None:
+        """After a graph break, blocks share one graph, though the patterns may tell them apart."""
+        model = frames.called_model() if self.verdicts else None
+        inventory = take_inventory({"": model}) if model is not None else {}
+        for position, compiled_for in self.verdicts.items():
+            weight = inventory.get(id(args[position]))
+            if weight and set(verdict(weight, self.options)) != set(compiled_for):
+                raise ValueError(
+                    f"qcompile cannot treat {weight.names[0]} as the options ask: it shares a compiled graph with a "
+                    "weight that they treat differently, as repeated blocks do after a graph break. "
+                    "Pass the options to qcompile.quantize(model, example) instead, then compile."
+                )

@@ -1,0 +1,123 @@
+"""The backend that `torch.compile(model, backend="qcompile")` finds through the package's entry point."""
+
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch._guards import TracingContext
+from torch._inductor import list_mode_options
+from torch._inductor.compile_fx import compile_fx
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from qcompile import passes
+from qcompile.backend import frames
+from qcompile.backend.binder import Binder, Binding, verdict
+from qcompile.backend.retrace import retrace
+from qcompile.options import SCHEMES, Options
+from qcompile.plan import Program
+from qcompile.plan.inventory import Slot, Weight, all_names, take_inventory
+from qcompile.plan.program import value
+from qcompile.plan.recipes import is_matrix
+from qcompile.weight import QuantizedWeight
+
+log = logging.getLogger("qcompile")
+
+
+def _is_weight(node: Node, given: object) -> bool:
+    if isinstance(given, QuantizedWeight):
+        return True
+    static = isinstance(given, nn.Parameter) and all(isinstance(size, int) for size in node.meta["example_value"].shape)
+    return static and not is_traceable_wrapper_subclass(given)
+
+
+def _program(captured: GraphModule, inputs: Sequence[Any], options: Options) -> Program:
+    sources = captured.graph.find_nodes(op="placeholder")
+    positions = [i for i, (node, given) in enumerate(zip(sources, inputs, strict=True)) if _is_weight(node, given)]
+    inventory = take_inventory(frames.roots(sources[i] for i in positions))
+    for i in positions:  # parameters that no module holds
+        inventory.setdefault(id(inputs[i]), Weight(inputs[i], (Slot((sources[i].name,)),)))
+    if inventory:
+        options.check_patterns(all_names(inventory))
+    module = retrace(captured, inputs)
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for node, source, given in zip(placeholders, sources, inputs, strict=True):
+        # Inductor learns from these which inputs stay put; without them CUDA graphs would copy every weight each call.
+        node._dynamo_source = source._dynamo_source
+        node.meta["tensor_dict"] = source.meta.get("tensor_dict", {})
+        node.meta["requires_grad"] = getattr(given, "requires_grad", False)
+    switches_on = any(n.target is torch._C._set_grad_enabled and n.args[0] for n in captured.graph.nodes)
+    weights = {placeholders[i]: inventory[id(inputs[i])] for i in positions}
+    return Program(module, options, inventory, weights, trainable=torch.is_grad_enabled() or switches_on)
+
+
+def _report(program: Program) -> None:
+    for slot in (slot for weight in program.weights.values() for slot in weight.slots if slot in program.left):
+        log.info("%s stays float: %s", slot.names[0], program.left[slot])
+    packed = [w.tensor.format for w in program.inventory.values() if isinstance(w.tensor, QuantizedWeight)]
+    scheme = program.options.scheme
+    if packed and scheme and all(fmt.bits != SCHEMES[scheme] for fmt in packed):
+        warnings.warn(f"qcompile: weights that are already quantized keep their format, not {scheme}", stacklevel=1)
+
+
+def _compile(
+    program: Program, captured: GraphModule, inputs: Sequence[Any], before: list[Node], mode: str | None
+) -> Binder:
+    """Drops the float weights that nothing reads, puts the parts last, and hands the rest to Inductor."""
+    position = {id(inputs[i]): i for i, node in enumerate(before) if node in program.weights}
+    kept = [i for i, node in enumerate(before) if node.users or node not in program.weights]
+    packed = [recipe for recipe in program.parts if isinstance(recipe.weight.tensor, QuantizedWeight)]
+    floats = [recipe for recipe in program.parts if not isinstance(recipe.weight.tensor, QuantizedWeight)]
+    parts = [node for recipe in packed + floats for node in program.parts[recipe]]
+    body = next(node for node in program.graph.nodes if node.op != "placeholder")
+    for node in parts:
+        body.prepend(node)
+        node._dynamo_source = None  # type: ignore[attr-defined]
+        node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+    for node in program.weights:
+        if not node.users:
+            program.graph.erase_node(node)
+    module = program.module
+    module.meta["dynamo_compile_id"] = captured.meta["dynamo_compile_id"]
+    module._param_name_to_source = {}  # type: ignore[assignment]
+    module.recompile()
+
+    options = program.options
+    if floats:
+        frames.keep_below_recompile_limit(captured)
+    settings = dict(list_mode_options(mode)) if mode else {}
+    if options.cudagraphs:
+        settings["triton.cudagraphs"] = True
+    with TracingContext.get().fake_mode, torch.inference_mode(False):  # type: ignore[union-attr]
+        fakes = [torch.empty(value(n).shape, dtype=value(n).dtype, device=value(n).device) for n in parts]
+    compiled: Any = compile_fx(module, [inputs[i] for i in kept] + fakes, config_patches=settings)
+    bindings = [
+        [Binding(position[id(r.weight.tensor)], r.format, r.transposed, r.name) for r in recipes]
+        for recipes in (packed, floats)
+    ]
+    has_marks = any(slot.left_float for weight in program.inventory.values() for slot in weight.slots)
+    verdicts = {
+        position[id(weight.tensor)]: verdict(weight, options)
+        for weight in program.weights.values()
+        if (options.patterns or has_marks)
+        and is_matrix(weight.tensor)
+        and not isinstance(weight.tensor, QuantizedWeight)
+    }
+    return Binder(compiled, kept, bindings[0], bindings[1], options, verdicts)
+
+
+def backend(
+    captured: GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    program = _program(captured, inputs, Options.parse(options or {}))
+    before = program.graph.find_nodes(op="placeholder")
+    passes.run_all(program)
+    _report(program)
+    return _compile(program, captured, inputs, before, mode)

@@ -1,0 +1,1 @@
+"""The `qcompile` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""

@@ -1,0 +1,19 @@
+"""Show what quantizing would do to each of a model's weights."""
+
+import argparse
+
+import qcompile
+from qcompile.cli import models
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    models.add_arguments(parser)
+    parser.add_argument("--html", metavar="PATH", help="also write the report, with the graph diff, as a page")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options = models.options(arguments)
+    report = qcompile.explain(models.load_floats(arguments.model).to(arguments.device), **options)
+    print(report)
+    if arguments.html:
+        report.to_html(arguments.html)

@@ -1,0 +1,54 @@
+"""Quantize a language model and stream its answer to a prompt."""
+
+import argparse
+import time
+from typing import Any
+
+from torch import nn
+
+import qcompile
+from qcompile.cli import models
+from qcompile.plan.report import held_bytes, megabytes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    models.add_arguments(parser)
+    parser.add_argument("prompt", nargs="?", default="What is the capital of France, and what is it known for?")
+    parser.add_argument("--max-new-tokens", type=int, default=128, help="default: 128")
+
+
+def _size(model: nn.Module) -> str:
+    return megabytes(sum(map(held_bytes, model.parameters())))
+
+
+def _encode(tokenizer: Any, prompt: str) -> Any:
+    if tokenizer.chat_template is None:
+        return tokenizer(prompt, return_tensors="pt")
+    turn = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options = models.options(arguments)
+    if arguments.max_new_tokens < 1:
+        raise ValueError(f"--max-new-tokens must be at least 1; got {arguments.max_new_tokens}")
+    transformers = models.import_transformers()
+    model = models.load_floats(arguments.model)
+    if not model.can_generate():
+        raise ValueError(f"{arguments.model} is a {type(model).__name__}, which does not generate text")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
+    inputs = _encode(tokenizer, arguments.prompt).to(arguments.device)
+    if not inputs.input_ids.numel():
+        raise ValueError("the prompt is empty")
+    before = _size(model)
+    models.progress("quantizing")
+    qcompile.quantize(model.to(arguments.device), **options)
+    models.progress("warming up")
+    model.generate(**inputs, max_new_tokens=2)
+    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    start = time.perf_counter()
+    output = model.generate(**inputs, max_new_tokens=arguments.max_new_tokens, streamer=streamer)
+    seconds = time.perf_counter() - start
+    count = output.shape[1] - (1 if model.config.is_encoder_decoder else inputs.input_ids.shape[1])
+    print(f"\nsize: {before} -> {_size(model)}")
+    print(f"speed: {count / seconds:.1f} tokens/s ({count} tokens on {arguments.device}, prompt included)")

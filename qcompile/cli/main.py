@@ -1,0 +1,27 @@
+"""Parses the command line, and turns a failure that the user can mend into one line and an exit code."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from qcompile.cli import explain, generate
+
+COMMANDS = {"generate": generate, "explain": explain}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="qcompile", description="Run PyTorch models on fused quantized kernels.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+    arguments = parser.parse_args(argv)
+    try:
+        COMMANDS[arguments.command].run(arguments)
+    except (ValueError, OSError, ImportError, torch.OutOfMemoryError) as error:
+        print(f"qcompile: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

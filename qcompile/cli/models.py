@@ -1,0 +1,59 @@
+"""What the subcommands share: the model's arguments, and loading it."""
+
+import argparse
+import sys
+from typing import Any
+
+import torch
+
+from qcompile.options import DEFAULT_SCHEME, SCHEMES, Options
+
+
+def _device(text: str) -> torch.device:
+    try:
+        device = torch.device(text)
+    except RuntimeError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a device, such as cpu or cuda:0") from error
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise argparse.ArgumentTypeError(f"there is no GPU {text!r} on this machine")
+    return device
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a directory, or a Hugging Face hub id")
+    parser.add_argument("--scheme", choices=SCHEMES, help=f"default: {DEFAULT_SCHEME}")
+    parser.add_argument("--group-size", type=int, help="a multiple of 32, or -1 for one group per row")
+    parser.add_argument("--exclude", action="append", metavar="PATTERN", help="modules to leave float; repeatable")
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", type=_device, default=default, help=f"default: {default}")
+
+
+def options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The options that were given, checked before any download starts."""
+    given = {
+        key: value for key in ("scheme", "group_size", "exclude") if (value := getattr(arguments, key)) is not None
+    }
+    Options.parse(given)
+    return given
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ModuleNotFoundError as error:
+        raise ImportError("this command needs transformers: install qcompile with its [transformers] extra") from error
+    return transformers
+
+
+def load_floats(name: str) -> Any:
+    """The float model on the CPU, as the class that its config names. No code from the checkpoint is run."""
+    transformers = import_transformers()
+    progress(f"loading {name}")
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    named = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
+    is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+    return (named if is_model else transformers.AutoModel).from_pretrained(name, config=config).eval()

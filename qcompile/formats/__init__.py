@@ -1,0 +1,1 @@
+"""What a packed weight is: its format, its checked parts, and the reference way back to floats."""

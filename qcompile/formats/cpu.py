@@ -1,0 +1,87 @@
+"""The CPU's resident layout: what torch's packed int4 kernel reads.
+
+That kernel computes `(nibble - 8) * scale + offset` in blocks of 32 to 256 columns. torch's int8 kernel knows neither
+groups nor zero points, so an 8-bit weight is stored as two planes of nibbles side by side, high then low, and meets
+its input twice: `(code - zero) * s = (high - zero // 16) * 16 s + (low - zero % 16) * s`.
+
+    codes   uint8 [N padded to 64, planes * K padded to a block / 2]   in an order that depends on the processor
+    table   bfloat16 [blocks, N padded to 64, 2]                       scale and offset
+
+The table loses nothing of bfloat16 scales and integer zero points. Other kinds are also kept as they came.
+"""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from qcompile.formats import canonical
+from qcompile.formats.bits import pad_to, round_up
+from qcompile.formats.format import GROUP_MULTIPLE, Format, PartSpec
+
+BAND_ROWS = 64  # torch interleaves rows in bands of 64 (AVX-512) or 32
+
+
+def padded_width(fmt: Format) -> int:
+    return round_up(fmt.K, GROUP_MULTIPLE)
+
+
+def block_width(fmt: Format) -> int:
+    return math.gcd(fmt.group_width, padded_width(fmt), 256)
+
+
+def _table_is_exact(fmt: Format) -> bool:
+    return fmt.scale_dtype == torch.bfloat16 and fmt.zero_dtype == torch.uint8
+
+
+def specs(fmt: Format) -> dict[str, PartSpec]:
+    rows, columns = round_up(fmt.N, BAND_ROWS), fmt.bits // 4 * padded_width(fmt)
+    packed = {
+        "codes": PartSpec((rows, columns // 2), torch.uint8),
+        "table": PartSpec((columns // block_width(fmt), rows, 2), torch.bfloat16, row_axis=1),
+    }
+    if _table_is_exact(fmt):
+        return packed
+    return packed | {name: canonical.specs(fmt)[name] for name in ("scale", "zero_point")}
+
+
+def pack(fmt: Format, codes: Tensor, scale: Tensor, zero_point: Tensor) -> dict[str, Tensor]:
+    rows, width = round_up(len(codes), BAND_ROWS), padded_width(fmt)
+    group = torch.arange(0, width, block_width(fmt), device=codes.device) // fmt.group_width
+    nibbles = pad_to(codes, rows, width)
+    step, zero = (pad_to(values.float(), rows, fmt.groups)[:, group] for values in (scale, zero_point))
+    if fmt.bits == 8:
+        nibbles = torch.cat([nibbles >> 4, nibbles & 15], dim=1)
+        step, zero = torch.cat([16 * step, step], dim=1), torch.cat([zero // 16, zero % 16], dim=1)
+    packed = {
+        "codes": torch._convert_weight_to_int4pack_for_cpu(nibbles.int().contiguous(), 1),
+        "table": torch.stack([step.T, ((8 - zero) * step).T], dim=-1).bfloat16(),
+    }
+    return packed if _table_is_exact(fmt) else {"scale": scale, "zero_point": zero_point} | packed
+
+
+@functools.cache
+def _interleaving() -> tuple[int, list[int]]:
+    """This processor's band height, and each row's place among the nibbles of a band's column. Asks torch's packer."""
+    probes = torch.eye(BAND_ROWS, dtype=torch.int32, device="cpu")[:, :, None].repeat(1, 1, 2)
+    packed = torch.stack([torch._convert_weight_to_int4pack_for_cpu(probe, 1).flatten() for probe in probes])
+    places = torch.stack([packed & 15, packed >> 4], dim=-1).flatten(1).nonzero()[:, 1].view(BAND_ROWS, 2)
+    band = int(places[0, 1] - places[0, 0])
+    return band, places[:band, 0].tolist()
+
+
+def unpack(fmt: Format, parts: dict[str, Tensor], rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    band, places = _interleaving()
+    place = rows.new_tensor(places)[rows % band]
+    width = padded_width(fmt)
+    pairs = parts["codes"].view(-1, fmt.bits // 4 * width, band // 2)[rows // band, :, place // 2]
+    codes = (pairs >> (place % 2 * 4).to(torch.uint8)[:, None]) & 15
+    if fmt.bits == 8:
+        codes = codes[:, :width] << 4 | codes[:, width:]
+    if not _table_is_exact(fmt):
+        return codes[:, : fmt.K], parts["scale"][rows], parts["zero_point"][rows]
+    table = parts["table"][:, rows].unflatten(0, (fmt.bits // 4, -1))[:, :: fmt.group_width // block_width(fmt)]
+    step, offset = table.float().transpose(1, 2).unbind(-1)  # [plane, row, group]
+    zero = (8 - (offset / step).nan_to_num(0.0).round()).to(torch.uint8)
+    return codes[:, : fmt.K], step[-1].bfloat16(), zero[0] << 4 | zero[1] if fmt.bits == 8 else zero[0]

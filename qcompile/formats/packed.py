@@ -1,0 +1,137 @@
+"""A packed weight: a format with its parts, checked when it is built, and the reference that kernels are judged by."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from qcompile.formats import canonical, cpu, tiled, transforms
+from qcompile.formats.format import Format, LayoutName, PartSpec, dtype_name
+
+LAYOUTS: dict[LayoutName, ModuleType] = {"canonical": canonical, "tiled": tiled, "cpu": cpu}
+
+Affine = tuple[Tensor, Tensor, Tensor]  # unpacked uint8 codes [rows, K], scale and zero point [rows, groups]
+
+
+def resident_layout(device: torch.device) -> LayoutName:
+    return "tiled" if device.type == "cuda" else "cpu" if device.type == "cpu" else "canonical"
+
+
+@functools.cache
+def part_specs(fmt: Format) -> dict[str, PartSpec]:
+    """Every part of a format, in the order in which ops take them."""
+    return LAYOUTS[fmt.layout].specs(fmt) | transforms.specs(fmt)
+
+
+def packed_bytes(fmt: Format) -> int:
+    return sum(prod(spec.shape) * spec.dtype.itemsize for spec in part_specs(fmt).values())
+
+
+def part_faults(fmt: Format, parts: dict[str, Tensor]) -> Iterator[str]:
+    """One sentence for each way in which the parts are not what the format says."""
+    specs = part_specs(fmt)
+    if parts.keys() != specs.keys():
+        yield f"expected the parts {list(specs)}, found {list(parts)}"
+        return
+    for name, spec in specs.items():
+        part = parts[name]
+        if tuple(part.shape) != spec.shape:
+            yield f"{name}: expected shape {list(spec.shape)}, found {list(part.shape)}"
+        if part.dtype != spec.dtype:
+            yield f"{name}: expected {dtype_name(spec.dtype)}, found {dtype_name(part.dtype)}"
+        if part.device != parts["codes"].device:
+            yield f"{name}: expected on {parts['codes'].device} with the codes, found on {part.device}"
+        if not part.is_contiguous():
+            yield f"{name}: expected contiguous, found strides {list(part.stride())}"
+
+
+def row_runs(fmt: Format) -> Iterator[slice]:
+    """The rows in runs of some 16M weights, which bounds scratch memory. Every layout can be cut between them."""
+    step = max(1, 2**24 // (fmt.K * cpu.BAND_ROWS)) * cpu.BAND_ROWS
+    return (slice(start, min(start + step, fmt.N)) for start in range(0, fmt.N, step))
+
+
+def affine_values(fmt: Format, codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    group = torch.arange(fmt.K, device=codes.device) // fmt.group_width
+    return (codes.float() - zero_point.float()[:, group]) * scale.float()[:, group]
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
+    format: Format
+    parts: dict[str, Tensor]
+
+    def __post_init__(self) -> None:
+        for fault in part_faults(self.format, self.parts):
+            raise ValueError(f"bad {self.format.label} weight: {fault}")
+
+    @staticmethod
+    def of(fmt: Format, tensors: Sequence[Tensor]) -> "PackedWeight":
+        return PackedWeight(fmt, dict(zip(part_specs(fmt), tensors, strict=True)))
+
+    @staticmethod
+    def build(fmt: Format, device: torch.device, affine: Callable[[slice], Affine], **extra: Tensor) -> "PackedWeight":
+        """Packs what `affine` gives for each run of rows. `extra` holds the transforms' parts."""
+        layout = LAYOUTS[fmt.layout]
+        specs = layout.specs(fmt)
+        parts = {name: torch.empty(spec.shape, dtype=spec.dtype, device=device) for name, spec in specs.items()}
+        filled = dict.fromkeys(specs, 0)
+        for rows in row_runs(fmt):
+            for name, run in layout.pack(fmt, *(t.to(device) for t in affine(rows))).items():
+                axis = specs[name].row_axis
+                parts[name].narrow(axis, filled[name], run.shape[axis]).copy_(run)
+                filled[name] += run.shape[axis]
+        return PackedWeight(fmt, parts | {name: part.to(device) for name, part in extra.items()}).settled()
+
+    @property
+    def device(self) -> torch.device:
+        return self.parts["codes"].device
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.parts[name] for name in part_specs(self.format)]
+
+    def settled(self) -> "PackedWeight":
+        """Waits for writes to the parts. Kernels fetch weights while the kernel before them still runs."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+        return self
+
+    def affine(self, rows: slice | Tensor) -> Affine:
+        if isinstance(rows, slice):
+            rows = torch.arange(*rows.indices(self.format.N), device=self.device)
+        return LAYOUTS[self.format.layout].unpack(self.format, self.parts, rows)
+
+    def to(self, device: torch.device, layout: LayoutName | None = None) -> "PackedWeight":
+        """The same codes on another device, repacked into its resident layout unless one is named."""
+        fmt = replace(self.format, layout=layout or resident_layout(device))
+        if fmt == self.format:
+            return PackedWeight(fmt, {name: part.to(device) for name, part in self.parts.items()}).settled()
+        return PackedWeight.build(
+            fmt, device, self.affine, **{name: self.parts[name] for name in transforms.specs(fmt)}
+        )
+
+    def clone(self) -> "PackedWeight":
+        return PackedWeight(self.format, {name: part.clone() for name, part in self.parts.items()}).settled()
+
+    def copy_(self, source: "PackedWeight") -> None:
+        """Overwrites the parts where they lie, so that CUDA graphs that read them see the new values."""
+        for name, part in self.parts.items():
+            part.copy_(source.parts[name])
+        self.settled()
+
+    def core(self, dtype: torch.dtype) -> Tensor:
+        core = torch.empty(self.format.N, self.format.K, dtype=dtype, device=self.device)
+        for rows in row_runs(self.format):
+            core[rows] = affine_values(self.format, *self.affine(rows))
+        return core
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The `[N, K]` float weight, in plain PyTorch."""
+        if not transforms.specs(self.format):
+            return self.core(dtype)
+        return transforms.restore(self.core(torch.float32), self.parts).to(dtype).contiguous()

@@ -1,0 +1,61 @@
+"""Helpers for testing passes and models: a graph diff in stable text, and the check against the dequantized twin."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from qcompile import api, passes
+from qcompile.comparison import compare
+from qcompile.plan import choose_recipes
+from qcompile.plan.diff import diff, listing
+from qcompile.plan.program import Pass
+from qcompile.weight import QuantizedWeight
+
+
+def graph_diff(
+    graph: nn.Module | ExportedProgram, example: object = None, of: Pass | None = None, **options: Any
+) -> str:
+    """The ops that the passes remove and add, one to a line; with `of`, those of that pass alone, in its turn.
+
+    A pass of your own runs after the built-in ones.
+    """
+    program = api.capture(graph, example, **options)
+    steps = [*passes.CANONICALIZE, choose_recipes, *passes.REWRITE, *program.options.passes]
+    if of is not None:
+        passes.run(program, steps[: steps.index(of)] if of in steps else steps)
+        steps = [of]
+    before = listing(program)
+    passes.run(program, steps)
+    return diff(before, listing(program))
+
+
+def tolerance(dtype: torch.dtype, device: torch.device | str, layers: int = 1) -> float:
+    """The relative error allowed against the twin: a few roundings in the kernels' compute dtype for each layer.
+
+    Two swapped nibbles in a row of 4,096 are an error of 2%, and one layer's tolerance is at most 0.8%.
+    """
+    if torch.device(device).type == "cpu":
+        dtype = torch.bfloat16
+    roundoff = 2.0**-17 if dtype == torch.float32 else torch.finfo(dtype).eps / 2  # float32 inputs keep 16 bits
+    return 2 * roundoff * layers**0.5
+
+
+def twin_of(model: nn.Module, example: object = None, **options: Any) -> nn.Module:
+    """The dequantized twin of a quantized model, or of what these options make of a float one."""
+    if not any(isinstance(parameter, QuantizedWeight) for parameter in model.parameters()):
+        model = api.quantize(copy.deepcopy(model), example, **options)
+    return api.dequantize(model)
+
+
+def assert_matches(twin: nn.Module, candidate: Callable[..., Any], inputs: object, layers: int = 1) -> None:
+    parameter = next(twin.parameters())
+    error, allowed = (
+        compare(twin, candidate, inputs).relative_error,
+        tolerance(parameter.dtype, parameter.device, layers),
+    )
+    if not error <= allowed:
+        raise AssertionError(f"the relative error against the twin is {error:.2e}; at most {allowed:.2e} is allowed")
