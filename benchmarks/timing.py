@@ -1,5 +1,6 @@
 """GPU timing that the benchmarks share."""
 
+import itertools
 import statistics
 from collections.abc import Callable
 
@@ -27,7 +28,7 @@ def replay_microseconds(work: Callable[[], object], repeats: int = 15) -> float:
         graph.replay()
         mark.record()
     torch.cuda.synchronize()
-    return 1000 * statistics.median(start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False))
+    return 1000 * statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(marks))
 
 
 def read_bytes_per_second() -> float:

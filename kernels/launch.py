@@ -17,7 +17,7 @@ class Card(NamedTuple):
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card(0, 1, 64 * 1024)
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Card(0, found.multi_processor_count, found.shared_memory_per_block)
     return Card(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)

@@ -19,7 +19,7 @@ def _affine(codes: tl.tensor, scale: tl.tensor, zero: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _cells(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """One row's codes `[R, columns]` from its words `[R, words]`, shifted so that the row's fields are the even ones."""
+    """Codes `[R, columns]` from words `[R, words]` that are shifted so that the wanted row's fields come first."""
     R: tl.constexpr = words.shape[0]
     CELLS: tl.constexpr = words.shape[1] // 4
     halves = tl.join(words, words >> 16)
@@ -88,8 +88,8 @@ def matmul_kernel(X: tl.tensor, Codes: tl.tensor, Scale: tl.tensor, Zero: tl.ten
 
 @triton.jit(do_not_specialize=["count"])
 def gather_kernel(Y: tl.tensor, Index: tl.tensor, Codes: tl.tensor, Scale: tl.tensor, Zero: tl.tensor, count: tl.int32,
-                  Factor: tl.tensor, factor: tl.float32, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-                  BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr) -> None:  # fmt: skip
+                  Factor: tl.tensor, factor: tl.float32, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr,
+                  GROUP: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr) -> None:  # fmt: skip
     column_blocks: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     r = (tl.program_id(0) // column_blocks).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)
     start = tl.program_id(0) % column_blocks * BLOCK_K

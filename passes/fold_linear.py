@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from qcompile.plan.program import Program, arguments, aten, value
+from qcompile.plan.program import Program, arguments, aten, same_shape, value
 from qcompile.plan.uses import flips, weight_view
 
 PRODUCTS = (aten.mm.default, aten.matmul.default, aten.linalg_matmul.default, aten.mv.default)
@@ -68,7 +68,7 @@ def _transpose(program: Program, node: Node, matrix: Node) -> Node:
 def _rewrite(program: Program, node: Node, product: Product) -> None:
     x, result, bias = product.x, value(node), product.bias
     weight = _transpose(program, node, product.matrix) if product.transposed else product.matrix
-    fits = bias is None or (not product.columns and list(map(str, value(bias).shape)) == [str(len(value(weight)))])
+    fits = bias is None or (not product.columns and same_shape(value(bias).shape, value(weight).shape[:1]))
     if node.target is aten.linear.default and fits:
         return
     if product.columns:

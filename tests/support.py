@@ -65,7 +65,7 @@ def quantized(model, example=None, **options):
 
 
 def relative_error(found, expected):
-    return float((found.double() - expected.double()).norm() / expected.double().norm())
+    return float((found.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())
 
 
 def assert_diff(model, example, of, expected, **options):

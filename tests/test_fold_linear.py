@@ -11,9 +11,9 @@ X = torch.linspace(-1, 1, 2 * 64).view(2, 64).sin()
 def test_addmm_on_an_inputs_by_outputs_weight_becomes_a_linear():
     model = Function(lambda m, x: torch.addmm(m.b, x, m.w), w=(64, 96), b=(96,))
     expected = """
-        - addmm(b, f32[?,64], w)
+        - addmm(b, f32[2,64], w)
         + t(w)
-        + linear(f32[?,64], f32[96,64], b)
+        + linear(f32[2,64], f32[96,64], b)
     """
     assert_diff(model, X, fold_linear, expected)
 
@@ -21,8 +21,8 @@ def test_addmm_on_an_inputs_by_outputs_weight_becomes_a_linear():
 def test_a_product_with_a_transpose_loses_the_transpose():
     expected = """
         - numpy_T(w)
-        - matmul(f32[?,64], f32[64,96])
-        + linear(f32[?,64], w)
+        - matmul(f32[2,64], f32[64,96])
+        + linear(f32[2,64], w)
     """
     assert_diff(Function(lambda m, x: x @ m.w.T, w=(96, 64)), X, fold_linear, expected)
 

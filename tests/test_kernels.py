@@ -1,4 +1,4 @@
-"""Every kernel against the dequantized reference: on the GPU if there is one, else in the interpreter, and on the CPU."""
+"""Every kernel against the dequantized reference: on the CPU, and on the GPU or else in the interpreter."""
 
 import subprocess
 import sys
@@ -113,7 +113,8 @@ def test_partial_sums_may_pass_the_float16_limit_and_zero_rows_give_zeros(layout
     floats[0, :2048], floats[0, 2048:] = 0.5, -0.5
     weight = round_to_nearest(floats, Format(4, 16, 4096, 128, layout))
     y = ops.linear(floats.new_full((rows, 4096), 100).half(), weight.tensors, weight.format.text, None)
-    assert y.abs().max() < 1
+    # The CPU's kernel rounds each group's offset to bfloat16; the terms' sizes add up to 204,800.
+    assert y.abs().max() < (204_800 * 2**-9 if layout == "cpu" else 1)
     assert not y[:, 1:].any()
 
 

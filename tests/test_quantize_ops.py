@@ -13,8 +13,8 @@ IDS = torch.tensor([[0, 5, 99]])
 
 def test_a_linear_takes_its_bias_along():
     expected = """
-        - linear(f32[?,128], weight, bias)
-        + qcompile.linear(f32[?,128], weight:int4/g128, bias)
+        - linear(f32[2,128], weight, bias)
+        + qcompile.linear(f32[2,128], weight:int4/g128, bias)
     """
     assert_diff(nn.Linear(128, 64), X, passes.quantize_linear, expected)
 
@@ -34,8 +34,8 @@ def test_a_weight_multiplied_along_both_axes_stays_float():
 def test_an_embedding_gets_int8():
     model = nn.Embedding(100, 64, padding_idx=5)
     expected = """
-        - embedding(weight, i64[?,?], 5)
-        + qcompile.embedding(i64[?,?], weight:int8/g64, float32)
+        - embedding(weight, i64[1,3], 5)
+        + qcompile.embedding(i64[1,3], weight:int8/g64, float32)
     """
     assert_diff(model, IDS, passes.quantize_embedding, expected)
     assert_rewrite_matches_twin(model, IDS)
@@ -79,9 +79,9 @@ def scaled(body):
 )
 def test_a_constant_factor_moves_into_the_embedding(body, factor, arguments):
     expected = f"""
-        - qcompile.embedding(i64[?,?], table.weight:int8/g64, float32)
-        - mul(f32[?,?,64], {factor})
-        + qcompile.embedding(i64[?,?], table.weight:int8/g64, float32, {arguments}{factor})
+        - qcompile.embedding(i64[1,3], table.weight:int8/g64, float32)
+        - mul(f32[1,3,64], {factor})
+        + qcompile.embedding(i64[1,3], table.weight:int8/g64, float32, {arguments}{factor})
     """
     assert_diff(scaled(body), IDS, passes.fold_embedding_scale, expected)
     assert_rewrite_matches_twin(scaled(body), IDS)

@@ -67,7 +67,8 @@ def watch(model: nn.Module, call: Call, inventory: Inventory, options: Options) 
     owners = {slot: weight for weight in inventory.values() for slot in weight.slots}
     aliases = {slot: _alias(weight, slot) for slot, weight in owners.items()}  # tied slots are told apart
     leaves, structure = tree_flatten(tuple(call))
-    leaves = [leaf.detach().clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf) for leaf in leaves]
+    copies = {id(leaf): leaf.detach().clone() for leaf in leaves if isinstance(leaf, Tensor)}
+    leaves = copy.deepcopy(leaves, dict(copies))  # the call may edit its arguments, a KV cache above all
 
     def run(*_: Tensor) -> list[Tensor]:
         args, kwargs = tree_unflatten(leaves, structure)
@@ -80,7 +81,7 @@ def watch(model: nn.Module, call: Call, inventory: Inventory, options: Options) 
         standing_in(inventory, aliases),
         torch._C.DisableTorchFunctionSubclass(),  # a quantized weight is recorded as the float one that it stands for
     ):
-        inputs = [*aliases.values(), *(leaf for leaf in leaves if isinstance(leaf, Tensor))]
+        inputs = [*aliases.values(), *copies.values()]
         module = make_fx(run, pre_dispatch=True, _error_on_data_dependent_ops=False)(*inputs)
     slots = dict(zip(module.graph.find_nodes(op="placeholder"), aliases, strict=False))
     return Program(module, options, inventory, {node: owners[slot] for node, slot in slots.items()}, slots)
@@ -89,14 +90,15 @@ def watch(model: nn.Module, call: Call, inventory: Inventory, options: Options) 
 def _export(model: nn.Module, call: Call) -> tuple[ExportedProgram, dict[int, nn.Parameter]]:
     """Exports with every size dynamic that can be. Quantized weights are hidden behind floats of one element."""
     inventory = take_inventory({"": model})
-    stand_ins, hidden = {}, {}
+    stand_ins: dict[Slot, nn.Parameter] = {}
+    hidden: dict[int, nn.Parameter] = {}
     for weight in inventory.values():
         if isinstance(tensor := weight.tensor, QuantizedWeight):
             one = torch.zeros((), dtype=tensor.dtype, device=tensor.device)
             stand_in = nn.Parameter(one.expand(tensor.shape), requires_grad=False)
             stand_ins |= dict.fromkeys(weight.slots, stand_in)
             hidden[id(stand_in)] = tensor
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     call = tree_map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, call)
     for leaf in tree_leaves(call):
         if isinstance(leaf, Tensor):

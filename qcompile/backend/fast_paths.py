@@ -1,4 +1,4 @@
-"""`torch.nn`'s transformer layers call one fused op in eval mode, which hides their linears. Here they are spelled out."""
+"""`torch.nn`'s transformer layers call one fused op in eval mode, which hides their linears. This spells it out."""
 
 from collections.abc import Callable
 from typing import Any

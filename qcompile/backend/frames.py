@@ -1,4 +1,4 @@
-"""What Dynamo is compiling: the model behind a graph, whether it can be captured whole, and how often it was compiled."""
+"""What Dynamo is compiling: the model behind a graph, whether it can be captured whole, and how often."""
 
 import inspect
 import sys
@@ -75,6 +75,7 @@ def keep_below_recompile_limit(captured: GraphModule) -> None:
     count = captured.meta["dynamo_compile_id"].frame_compile_id + 1
     advice = "Vary shapes and options less, or call qcompile.quantize first: such a model is quantized even when eager."
     if count >= config.accumulated_recompile_limit:
+        config.fail_on_recompile_limit_hit = True  # or the next try, which never reaches a backend, would succeed
         raise RuntimeError(f"qcompile: after {count} compilations Dynamo would run this code in float. {advice}")
     if count >= config.recompile_limit:
         config.recompile_limit = count + RECOMPILE_HEADROOM

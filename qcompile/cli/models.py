@@ -54,6 +54,6 @@ def load_floats(name: str) -> Any:
     transformers = import_transformers()
     progress(f"loading {name}")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    named = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
+    named: Any = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
     is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
     return (named if is_model else transformers.AutoModel).from_pretrained(name, config=config).eval()

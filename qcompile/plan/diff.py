@@ -3,7 +3,7 @@
     - linear(f32[2,128], fc.weight, fc.bias)
     + qcompile.linear(f32[2,128], fc.weight:int4/g128, fc.bias)
 
-No generated name appears, so a diff changes only where the graph does. A dynamic size is `?`.
+No generated name appears, so a diff changes only where the graph does. Sizes are those of the example.
 """
 
 import torch
@@ -12,17 +12,22 @@ from torch.fx import Node
 
 from qcompile.formats.format import dtype_name
 from qcompile.plan.execution import packed_operands
-from qcompile.plan.program import Program, op_name, value
+from qcompile.plan.program import Program, op_name, traced_size, value
 from qcompile.plan.uses import slot_read
 
 Listing = list[tuple[str, str]]  # each op's identity and its line, in order
 
 
+def _size(size: int | torch.SymInt) -> str:
+    example = traced_size(size)
+    return "?" if example is None else str(example)
+
+
 def _type(result: object) -> str:
     if isinstance(result, Tensor):
         dtype = dtype_name(result.dtype).replace("float", "f").replace("int", "i")
-        return f"{dtype}[{','.join(str(size) if isinstance(size, int) else '?' for size in result.shape)}]"
-    return "?"
+        return f"{dtype}[{','.join(map(_size, result.shape))}]"
+    return _size(result) if isinstance(result, torch.SymInt) else "?"
 
 
 def _line(program: Program, node: Node, packed_names: dict[Node, str]) -> str:

@@ -1,6 +1,6 @@
-"""A captured graph of pre-dispatch ATen ops, with what the passes know about it. A pass is a function of one of these."""
+"""A captured graph of pre-dispatch ATen ops, with what the passes know about it. Passes edit it in place."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qcompile.formats.format import Format
 from qcompile.formats.packed import PackedWeight, part_specs
@@ -47,6 +48,16 @@ class Fusion(NamedTuple):
 def value(node: Node) -> Any:
     """What a node gave when it was traced: a tensor with shape, dtype and device but no data, or a number."""
     return node.meta.get("val")
+
+
+def traced_size(size: int | torch.SymInt) -> int | None:
+    """A size as it was in the example, without a guard on it. None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def same_shape(first: Sequence[int | torch.SymInt], second: Sequence[int | torch.SymInt]) -> bool:
+    """Whether two shapes are equal on every call, without a guard on them."""
+    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second, strict=True))
 
 
 def op_name(node: Node) -> str:

@@ -88,7 +88,8 @@ class Report:
             '<!doctype html>\n<meta charset="utf-8">\n<title>qcompile report</title>\n'
             "<style>body{font:15px system-ui;margin:2em}td,th{padding:.15em 1.5em .15em 0;text-align:left}</style>\n"
             f"<h1>qcompile report</h1>\n{tags('p', self._summary())}\n"
-            f"<table>\n<tr>{tags('th', head)}</tr>\n{body}\n</table>\n<h2>Graph diff</h2>\n{tags('pre', [self.diff])}\n",
+            f"<table>\n<tr>{tags('th', head)}</tr>\n{body}\n</table>\n"
+            f"<h2>Graph diff</h2>\n{tags('pre', [self.diff])}\n",
             encoding="utf-8",
         )
 

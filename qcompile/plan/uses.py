@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from qcompile.formats.format import FLOAT_DTYPES
 from qcompile.plan.inventory import Slot, Weight
-from qcompile.plan.program import Program, arguments, aten, op_name, value
+from qcompile.plan.program import Program, arguments, aten, op_name, same_shape, value
 
 _SAME = {aten.alias, aten.detach, aten.detach_, aten.contiguous, aten.clone, aten.to, aten._to_copy, aten.type_as}
 _SAME_IF_SHAPE_IS = {aten.view, aten.reshape, aten.expand}
@@ -57,7 +57,7 @@ def flips(node: Node) -> bool | None:
         return None
     if after.dtype != before.dtype and after.dtype not in FLOAT_DTYPES:
         return None
-    if op in _SAME or (op in _SAME_IF_SHAPE_IS and list(map(str, after.shape)) == list(map(str, before.shape))):
+    if op in _SAME or (op in _SAME_IF_SHAPE_IS and same_shape(after.shape, before.shape)):
         return False
     if op in _SWAPS:
         return node.args[1] % 2 != node.args[2] % 2  # type: ignore[operator]
