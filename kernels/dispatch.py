@@ -3,6 +3,7 @@
 import functools
 import importlib
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from qcompile.formats import transforms
 from qcompile.formats.format import Format, LayoutName
 from qcompile.formats.packed import PackedWeight
+from qcompile.kernels.fusion import Attention, Epilogue, Layer, Norm
 
 
 @functools.cache
@@ -17,6 +19,10 @@ def _kernels(layout: LayoutName) -> ModuleType:
     """A module with `core`, `gather` and `linear`. Imported late, since only the tiled layout needs Triton."""
     name = {"tiled": "gpu", "cpu": "cpu", "canonical": "reference"}[layout]
     return importlib.import_module(f"qcompile.kernels.{name}")
+
+
+def _dense(record: Any) -> Any:
+    return record._make(field.contiguous() if isinstance(field, Tensor) else field for field in record)
 
 
 def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> Tensor:
@@ -32,6 +38,21 @@ def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> 
         return (y if bias is None else y + bias).to(x.dtype).contiguous().view(shape)
     bias = None if bias is None else bias.contiguous()
     return _kernels(fmt.layout).linear(rows.contiguous(), fmt, parts, bias).view(shape)
+
+
+def fused_linear(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Epilogue) -> list[Tensor]:
+    """For the tiled layout alone."""
+    shapes = [(*x.shape[:-1], N) for N in epilogue.widths(layers)]
+    if x.numel() == 0:
+        return [x.new_empty(shape) for shape in shapes]
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    layers, norm, epilogue = list(map(_dense, layers)), norm and _dense(norm), _dense(epilogue)
+    ys = _kernels("tiled").fused_linear(rows, layers, norm, epilogue)
+    return [y.view(shape) for y, shape in zip(ys, shapes, strict=True)]
+
+
+def attention(step: Attention) -> Tensor:
+    return importlib.import_module("qcompile.kernels.gpu_attention").attention(step)
 
 
 def embedding(index: Tensor, fmt: Format, parts: list[Tensor], dtype: torch.dtype, scale: Tensor | float) -> Tensor:

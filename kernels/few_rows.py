@@ -1,7 +1,7 @@
-"""`y = x @ C.T + bias` for 1 to 8 rows of `x`, from the tiled layout. Bound by the bytes of `C`; needs sm_80.
+"""`epilogue(norm(x) @ C.T + bias)` for 1 to 8 rows of `x` and up to four `C`. Bound by the bytes of `C`; needs sm_80.
 
 A block owns a few strips of 16 outputs, and its warps share out K. Weights are operand A of the tensor-core multiply,
-straight from global memory. Three things keep the arithmetic well under the time that the bytes take:
+straight from global memory. Four things keep the arithmetic well under the time that the bytes take:
 
 - A code is never converted. Alone in the low byte of a 16-bit float it *is* a subnormal number, `code * unit`, which
   tensor cores multiply exactly. So one AND decodes two weights, and the unit is undone at the end. bfloat16's unit is
@@ -9,94 +9,38 @@ straight from global memory. Three things keep the arithmetic well under the tim
 - Zero points are taken out per group, not per weight: `sum((code - zero) * x) = sum(code * x) - zero * sum(x)`.
 - Operand B has 8 columns however few the rows. The spare ones hold further spans of the same input, so that one set of
   loads serves up to 8 spans, and each thread scales only the sums of its own columns.
+- An RMS norm's factor is the same along a row, so it is applied late, to the outputs. That needs bfloat16's range. Any
+  other norm reads its one row twice.
 
-Tensors have a leading axis of warps. Column `c` of B is span `c // rows` of row `c % rows`. `F` is a `Shape`, and `T`
-a `FewRowsTile`.
+Column `c` of B is span `c // rows` of row `c % rows`. `F` is a `Shape`, `T` a `FewRowsTile`, and `J` a `Job`.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from qcompile.kernels import chain
+from qcompile.kernels.elementwise import activate, amplify, statistics
+from qcompile.kernels.fragments import (
+    add_squares,
+    axis,
+    by_column,
+    decode,
+    diagonal,
+    issue_loads,
+    multiply,
+    product_layout,
+    sums_layout,
+    words_layout,
+)
 
 LIFT = gl.constexpr(2.0**80)
 
 
 @gluon.jit
-def ptx(text: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(text + "; // $0", "=r", [], dtype=gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def axis(size: gl.constexpr, dim: gl.constexpr, L: gl.constexpr) -> gl.tensor:
-    """`arange(size)` along one axis of a rank-3 tensor in layout `L`."""
-    if dim == 0:
-        return gl.arange(0, size, layout=gl.SliceLayout(1, gl.SliceLayout(2, L)))[:, None][:, :, None]
-    elif dim == 1:
-        return gl.arange(0, size, layout=gl.SliceLayout(0, gl.SliceLayout(2, L)))[None, :][:, :, None]
-    else:
-        return gl.arange(0, size, layout=gl.SliceLayout(0, gl.SliceLayout(1, L)))[None, :][:, None, :]
-
-
-@gluon.constexpr_function
-def _words_layout(warps: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout([1, 1, 4], [1, 8, 4], [warps, 1, 1], [2, 1, 0])
-
-
-@gluon.constexpr_function
-def _product_layout(warps: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
-
-
-@gluon.constexpr_function
-def _sums_layout(warps: int) -> gl.DistributedLinearLayout:
-    """A product as `[warp, column, output]`, where a thread's two outputs are neighbours in memory."""
-    lanes = [[0, 2, 0], [0, 4, 0], [0, 0, 2], [0, 0, 4], [0, 0, 8]]
-    by_warp = [[1 << bit, 0, 0] for bit in range(warps.bit_length() - 1)]
-    return gl.DistributedLinearLayout([[0, 0, 1], [0, 1, 0]], lanes, by_warp, [], [warps, 8, 16])
-
-
-@gluon.jit
-def _by_column(product: gl.tensor) -> gl.tensor:
-    """Renames a product's axes to `_sums_layout`: its rows `i` and `i + 8` are outputs `2i` and `2i + 1`."""
-    WARPS: gl.constexpr = product.shape[0]
-    renamed = gl.reshape(gl.permute(gl.reshape(product, (WARPS, 2, 8, 8)), (0, 3, 2, 1)), (WARPS, 8, 16))
-    return gl.convert_layout(renamed, _sums_layout(WARPS), assert_trivial=True)
-
-
-@gluon.jit
-def _halves(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    low, high = gl.inline_asm_elementwise(
-        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], dtype=(dtype.value, dtype.value), is_pure=True, pack=1
-    )
-    return gl.join(low, high)
-
-
-@gluon.jit
-def _multiply(even: gl.tensor, odd: gl.tensor, pieces: gl.tuple, total: gl.tensor) -> gl.tensor:
-    """Adds 32 columns' product. `even` and `odd` are the bit patterns `[warp, 8, 16]` of those outputs' weights."""
-    both = gl.permute(gl.join(_halves(even, pieces[0].dtype), _halves(odd, pieces[0].dtype)), (0, 4, 1, 2, 3))
-    A: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 8)
-    weights = gl.convert_layout(gl.reshape(both, (even.shape[0], 16, 32)), A, assert_trivial=True)
-    for i in gl.static_range(len(pieces)):
-        total = mma_v2(weights, pieces[i], total)
-    return total
-
-
-@gluon.jit
-def _decode(words: gl.tensor, eight: gl.constexpr, BITS: gl.constexpr) -> gl.tuple:
-    """Eight columns of each cell as subnormals, for even and odd outputs. Odd 4-bit ones are 16 times too large."""
-    if BITS == 4:
-        words >>= 8 * eight
-        return words & 0x000F000F, words & 0x00F000F0
-    else:
-        return words & 0x00FF00FF, (words >> 8) & 0x00FF00FF
-
-
-@gluon.jit
 def _fetch(strips: gl.tuple, step: gl.tensor, RAGGED: gl.constexpr, F: gl.constexpr, T: gl.constexpr) -> gl.tuple:
     """One step of each strip: its tiles of codes, and the scale and zero point of each column's span."""
-    L: gl.constexpr = _words_layout(T.warps)
-    S: gl.constexpr = _sums_layout(T.warps)
+    L: gl.constexpr = words_layout(T.warps)
+    S: gl.constexpr = sums_layout(T.warps)
     COUNT: gl.constexpr = T.spans * T.span // F.tile
     tile = (step * T.warps + axis(T.warps, 0, L)) * COUNT
     word = tile * 128 + axis(8, 1, L) * 16 + axis(16, 2, L)
@@ -130,10 +74,12 @@ def _pieces(x: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def _inputs(
-    X: gl.tensor, M: gl.tensor, step: gl.tensor, RAGGED: gl.constexpr, F: gl.constexpr, T: gl.constexpr
-) -> gl.tuple:
-    """One step's operands B, one for each 32 columns of a span."""
-    B: gl.constexpr = gl.DotOperandLayout(1, _product_layout(T.warps), 8)
+    source: gl.tuple, squares: gl.tensor, step: gl.tensor, RAGGED: gl.constexpr, F: gl.constexpr, T: gl.constexpr,
+    J: gl.constexpr, Gain: gl.tensor, Shift: gl.tensor,
+) -> gl.tuple:  # fmt: skip
+    """One step's operands B, one for each 32 columns of a span, and the running sums of squares."""
+    X, M, mean, factor = source
+    B: gl.constexpr = gl.DotOperandLayout(1, product_layout(T.warps), 8)
     WIDE: gl.constexpr = max(T.span, F.tile)
     column, k = axis(8, 2, B), axis(32, 1, B)
     span = column // T.rows
@@ -143,38 +89,44 @@ def _inputs(
     operands = ()
     for i in gl.static_range(WIDE // 32):
         at = start + k + (i * 32 // F.tile * F.tile + i * 32 % F.tile // 4)
+        inside = at < F.K if RAGGED else gl.full(at.shape, True, gl.int1, B)
         if T.span < F.tile:  # Two spans share a tile, and each column sees only its own.
-            x = gl.load(X + at, mask=(at < F.K) & (k // T.span == span % 2), other=0.0)
-        elif RAGGED:
-            x = gl.load(X + at, mask=at < F.K, other=0.0)
-        else:
-            x = gl.load(X + at)
+            inside &= k // T.span == span % 2
+        x = gl.load(X + at, mask=inside, other=0.0)
+        if J.late_norm:
+            squares = add_squares(x, squares)
+            if Gain is not None:
+                gain = gl.load(Gain + at, mask=inside, other=0.0)
+                x = x * gain + x if J.plus_one else x * gain
+        elif J.norm is not None:
+            normed = amplify((x.to(gl.float32) - mean) * factor, Gain, Shift, at, inside, J.plus_one)
+            x = gl.where(inside, normed, 0.0).to(x.dtype)
         operands += (_pieces(x),)
-    return operands
+    return operands, squares
 
 
 @gluon.jit
 def _accumulate(totals: gl.tuple, fetched: gl.tuple, operands: gl.tuple, F: gl.constexpr, T: gl.constexpr) -> gl.tuple:
-    S: gl.constexpr = _sums_layout(T.warps)
+    S: gl.constexpr = sums_layout(T.warps)
     WIDE: gl.constexpr = max(T.span, F.tile)
     EIGHTS: gl.constexpr = F.tile // 32
-    nothing = gl.zeros([T.warps, 16, 8], gl.float32, _product_layout(T.warps))
-    code_128 = gl.full([T.warps, 8, 16], 0x00800080, gl.int32, _words_layout(T.warps))
+    nothing = gl.zeros([T.warps, 16, 8], gl.float32, product_layout(T.warps))
+    code_128 = gl.full([T.warps, 8, 16], 0x00800080, gl.int32, words_layout(T.warps))
     input_sums = nothing
     for i in gl.static_range(len(operands)):
-        input_sums = _multiply(code_128, code_128, operands[i], input_sums)
-    per_zero = _by_column(input_sums) * gl.where((axis(16, 2, S) % 2 == 1) & (F.bits == 4), -16 / 128, -1 / 128)
+        input_sums = multiply(code_128, code_128, operands[i], input_sums)
+    per_zero = by_column(input_sums) * gl.where((axis(16, 2, S) % 2 == 1) & (F.bits == 4), -16 / 128, -1 / 128)
     owner = axis(8, 1, S) // T.rows * T.span // WIDE
     updated = ()
     for s in gl.static_range(len(fetched)):
         tiles, scale, zero = fetched[s]
-        sums = _by_column(nothing)
+        sums = by_column(nothing)
         for j in gl.static_range(T.spans * T.span // WIDE):
             product = nothing
             for i in gl.static_range(len(operands)):
-                even, odd = _decode(tiles[j * (WIDE // F.tile) + i // EIGHTS], i % EIGHTS, F.bits)
-                product = _multiply(even, odd, operands[i], product)
-            sums = gl.where((owner == j) | (j == 0), _by_column(product), sums)
+                even, odd = decode(tiles[j * (WIDE // F.tile) + i // EIGHTS], i % EIGHTS, F.bits)
+                product = multiply(even, odd, operands[i], product)
+            sums = gl.where((owner == j) | (j == 0), by_column(product), sums)
         updated += (totals[s] + (sums + zero.to(gl.float32) * per_zero) * scale.to(gl.float32),)
     return updated
 
@@ -188,44 +140,103 @@ def _stack(tensors: gl.tuple, first: gl.constexpr, stride: gl.constexpr) -> gl.t
         return gl.join(_stack(tensors, first, 2 * stride), _stack(tensors, first + stride, 2 * stride))
 
 
+@gluon.constexpr_function
+def _results_layout(results: int, warps: int) -> gl.BlockedLayout:
+    """For `[terms, results]`. Each result's terms lie within one warp."""
+    lanes = min(results // warps, 32)
+    return gl.BlockedLayout([1, 1], [32 // lanes, lanes], [1, warps], [1, 0])
+
+
+@gluon.jit
+def _share(strips: gl.tuple, T: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Puts some strips' totals in shared memory, as `[terms, rows * outputs]`."""
+    total = gl.permute(gl.reshape(_stack(strips, 0, 1), (T.warps, 8, 16, len(strips))), (0, 1, 3, 2))
+    terms = gl.reshape(total, (T.warps * T.spans, T.rows * len(strips) * 16))
+    return gl.allocate_shared_memory(gl.float32, terms.shape, gl.SwizzledSharedLayout(1, 1, 1, [1, 0]), terms)
+
+
+@gluon.jit
+def _own(options: gl.tuple, side: gl.constexpr, J: gl.constexpr) -> gl.tensor:
+    """Of one option for each weight, the one that this block works on."""
+    chosen = options[side]
+    for i in gl.static_range(1, len(J.starts)):
+        chosen = gl.where(gl.program_id(0) >= J.starts[i], options[i], chosen)
+    return chosen
+
+
 @gluon.jit(do_not_specialize=["M"])
 def few_rows_kernel(
-    X: gl.tensor, Codes: gl.tensor, Scale: gl.tensor, Zero: gl.tensor, Bias: gl.tensor, Y: gl.tensor, M: gl.int32,
-    N: gl.constexpr, F: gl.constexpr, T: gl.constexpr, CHAINED: gl.constexpr,
+    X: gl.tensor, Codes: gl.tuple, Scales: gl.tuple, Zeros: gl.tuple, Biases: gl.tuple, Ys: gl.tuple, Gain: gl.tensor,
+    Shift: gl.tensor, Residual: gl.tensor, eps: gl.float32, M: gl.int32, F: gl.constexpr, T: gl.constexpr,
+    J: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     STEP: gl.constexpr = T.warps * T.spans * T.span
     STEPS: gl.constexpr = (F.K + STEP - 1) // STEP
-    if CHAINED:
-        ptx("griddepcontrol.launch_dependents")
-    first = gl.program_id(0) * T.strips
+    ROW: gl.constexpr = gl.BlockedLayout([8], [32], [T.warps], [0])
+    EACH: gl.constexpr = T.strips // J.sides
+    RESULTS: gl.constexpr = _results_layout(T.rows * EACH * 16, T.warps)
+    chain.release(CHAINED)
+    N = _own(J.widths, 0, J)
+    first = (gl.program_id(0) - _own(J.starts, 0, J)) * EACH
     strips, totals, fetched = (), (), ()
-    for s in gl.static_range(T.strips):
-        strip = gl.minimum(first + s, (N - 1) // 16).to(gl.int64)
-        strips += ((Codes + strip * (F.tiles * 128), Scale + strip * (F.groups * 16), Zero + strip * (F.groups * 16)),)
-        totals += (gl.zeros([T.warps, 8, 16], gl.float32, _sums_layout(T.warps)),)
+    for side in gl.static_range(J.sides):
+        for s in gl.static_range(EACH):
+            strip = gl.minimum(first + s, (N - 1) // 16).to(gl.int64)
+            codes, table = _own(Codes, side, J) + strip * (F.tiles * 128), strip * (F.groups * 16)
+            strips += ((codes, _own(Scales, side, J) + table, _own(Zeros, side, J) + table),)
+            totals += (gl.zeros([T.warps, 8, 16], gl.float32, sums_layout(T.warps)),)
     for step in gl.static_range(max(T.depth, 1)):
         fetched += (_fetch(strips, step, (step + 1) * STEP > F.K, F, T),)
-    if CHAINED:
-        ptx("griddepcontrol.wait")  # Everything above ran under the kernel before this one.
+    result = gl.arange(0, T.rows * EACH * 16, layout=gl.SliceLayout(0, RESULTS))
+    m, n = gl.program_id(1) * T.rows + result // (EACH * 16), first * 16 + result % (EACH * 16)
+    if CHAINED and Gain is not None:  # noqa: SIM102 (the inner test is made when the kernel runs)
+        if gl.program_id(0) == 0:
+            chain.prefetch(Gain + gl.minimum(gl.arange(0, J.padded // 16, layout=ROW) * 16, F.K - 1))
+    chain.wait(CHAINED)
 
+    biases = ()
+    if Biases is not None:
+        for side in gl.static_range(J.sides):
+            biases += (gl.load(_own(Biases, side, J) + n, mask=n < N),)
+    if Residual is not None:
+        residual = gl.load(Residual + m * N + n, mask=(m < M) & (n < N))
+    if Biases is not None or Residual is not None:
+        issue_loads()
+    mean, factor = 0.0, 1.0
+    if J.norm is not None and not J.late_norm:
+        k = gl.arange(0, J.padded, layout=ROW)
+        mean, factor = statistics(gl.load(X + k, mask=k < F.K, other=0.0).to(gl.float32), k < F.K, eps, F.K, J.norm)
+    source, squares = (X, M, mean, factor), gl.zeros([T.warps, 16, 8], gl.float32, product_layout(T.warps))
     if T.depth == 0:
         current = fetched[0]
         for turn in range(STEPS):
-            totals = _accumulate(totals, current, _inputs(X, M, turn, F.K % STEP != 0, F, T), F, T)
+            operands, squares = _inputs(source, squares, turn, F.K % STEP != 0, F, T, J, Gain, Shift)
+            totals = _accumulate(totals, current, operands, F, T)
             if turn + 1 < STEPS:
                 current = _fetch(strips, turn + 1, F.K % STEP != 0, F, T)
     else:
         for step in gl.static_range(STEPS):
-            totals = _accumulate(totals, fetched[step], _inputs(X, M, step, (step + 1) * STEP > F.K, F, T), F, T)
+            operands, squares = _inputs(source, squares, step, (step + 1) * STEP > F.K, F, T, J, Gain, Shift)
+            totals = _accumulate(totals, fetched[step], operands, F, T)
             if step + T.depth < STEPS:
                 fetched += (_fetch(strips, step + T.depth, (step + T.depth + 1) * STEP > F.K, F, T),)
 
-    total = gl.permute(gl.reshape(_stack(totals, 0, 1), (T.warps, 8, 16, T.strips)), (0, 1, 3, 2))
-    y = gl.sum(gl.reshape(total, (T.warps * T.spans, T.rows, T.strips * 16)), 0)
-    m = gl.program_id(1) * T.rows + gl.arange(0, T.rows, layout=gl.SliceLayout(1, y.type.layout))[:, None]
-    n = first * 16 + gl.arange(0, T.strips * 16, layout=gl.SliceLayout(0, y.type.layout))[None, :]
     UNDO: gl.constexpr = 2.0**24 if X.dtype.element_ty == gl.float16 else 2.0**133 / LIFT
-    y *= gl.where((n % 2 == 1) & (F.bits == 4), UNDO / 16, UNDO)
-    if Bias is not None:
-        y += gl.load(Bias + n, mask=n < N).to(gl.float32)
-    gl.store(Y + m * N + n, y, mask=(m < M) & (n < N))
+    shared, sides = (), ()
+    for side in gl.static_range(J.sides):
+        shared += (_share(totals[side * EACH : (side + 1) * EACH], T),)
+    if J.late_norm:
+        late = gl.rsqrt(gl.sum(_share((diagonal(squares),) * EACH, T).load(RESULTS), 0) / F.K + eps)
+    for side in gl.static_range(J.sides):
+        y = gl.sum(shared[side].load(RESULTS), 0) * gl.where((n % 2 == 1) & (F.bits == 4), UNDO / 16, UNDO)
+        if J.late_norm:
+            y *= late
+        if Biases is not None:
+            y += biases[side].to(gl.float32)
+        sides += (y,)
+    y = activate(sides[0], J.activation)
+    if J.sides == 2:
+        y *= sides[1]
+    if Residual is not None:
+        y += residual.to(gl.float32)
+    gl.store(_own(Ys, 0, J) + m * N + n, y, mask=(m < M) & (n < N))

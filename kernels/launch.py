@@ -12,6 +12,11 @@ class Card(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # the most that one block may use
 
+    @property
+    def chains(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.capability >= 90
+
 
 @functools.cache
 def card_of(device: torch.device) -> Card:

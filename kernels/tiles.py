@@ -9,9 +9,11 @@ from typing import NamedTuple
 from qcompile.formats.bits import ceil_div
 from qcompile.formats.format import Format
 from qcompile.formats.tiled import TILE_ROWS, tile_columns
+from qcompile.kernels.launch import Card
 
 FEW_ROWS = 8
 LONGEST_UNROLL = 14
+MOST_SPLITS = 32
 
 
 class Shape(NamedTuple):
@@ -48,8 +50,19 @@ class MatmulTile(NamedTuple):
     stages: int
 
 
-def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int) -> FewRowsTile:
-    rows = min(1 << (M - 1).bit_length(), FEW_ROWS)
+class AttentionTile(NamedTuple):
+    tuned: bool
+    block: int  # slots of the cache, to a turn
+    rows: int  # query heads, to a block
+    splits: int
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1) -> FewRowsTile:
+    rows = min(power_of_two(max(M, sides)), FEW_ROWS)
     span = math.gcd(shape.group, shape.tile * (1 if rows == 1 else 2))
     if span < shape.tile:
         rows = min(rows, 4)  # a tile's two groups need a column of the operand each
@@ -62,8 +75,10 @@ def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int) -> FewRowsTile
         4: (2, 8, 2, 168) if long else (1, 4, 4, 168),
         8: (4, 4, 0, 128) if plenty else (2, 8 if long or N <= 4096 else 4, 4, 168),
     }[rows]
+    if strips < sides:
+        strips, depth = sides, depth // 2
     shares = ceil_div(shape.K, spans * span)
-    warps = min(most_warps, 1 << (shares - 1).bit_length())
+    warps = min(most_warps, power_of_two(shares))
     if warps == 8 and shares < 0.75 * 8 * ceil_div(shares, 8):
         warps = 4  # too many of eight would idle in the last step
     steps = ceil_div(shares, warps)
@@ -79,3 +94,11 @@ def matmul_tile(M: int, input_bytes: int) -> MatmulTile:
     if M <= 32:
         return MatmulTile(32, 32, 128, 4, 4)
     return MatmulTile(64, 64, 128, 4, 3) if M <= 64 else MatmulTile(128, 64, 64, 4, 4)
+
+
+def attention_tile(card: Card, heads: int, L: int, width: int, input_bytes: int) -> AttentionTile:
+    """`heads` counts the key heads of the whole batch."""
+    tuned = card.capability >= 80 and input_bytes == 2
+    block = 64 if tuned else 32 if width <= 128 else 16
+    splits = min(ceil_div(L, block), max(2 * card.multiprocessors // heads, 1), MOST_SPLITS)
+    return AttentionTile(tuned, block, 8 if tuned else 16, splits)

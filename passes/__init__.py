@@ -5,12 +5,29 @@ from collections.abc import Sequence
 from qcompile.passes.decode_other_readers import decode_other_readers
 from qcompile.passes.fold_embedding_scale import fold_embedding_scale
 from qcompile.passes.fold_linear import fold_linear
+from qcompile.passes.fuse_activation import fuse_activation
+from qcompile.passes.fuse_additions import fuse_bias, fuse_residual
+from qcompile.passes.fuse_attention import fuse_attention
+from qcompile.passes.fuse_norm import fuse_norm
+from qcompile.passes.gather_counters import gather_counters
+from qcompile.passes.merge_linears import merge_linears
 from qcompile.passes.quantize_ops import quantize_embedding, quantize_linear
+from qcompile.passes.tidy import tidy
 from qcompile.plan import InvalidExecutionPlan, Program, build_plan, choose_recipes, validate
 from qcompile.plan.program import Pass
 
 CANONICALIZE: tuple[Pass, ...] = (fold_linear,)
 REWRITE: tuple[Pass, ...] = (quantize_linear, quantize_embedding, decode_other_readers, fold_embedding_scale)
+FUSE: tuple[Pass, ...] = (
+    tidy,
+    fuse_bias,
+    merge_linears,
+    fuse_activation,
+    fuse_residual,
+    fuse_attention,
+    gather_counters,
+    fuse_norm,
+)
 
 
 def run(program: Program, passes: Sequence[Pass]) -> None:
@@ -36,18 +53,27 @@ def run_all(*programs: Program) -> None:
     """Every step, then the user's own passes."""
     plan_weights(*programs)
     for program in programs:
-        run(program, (*REWRITE, *program.options.passes))
+        run(program, (*REWRITE, *FUSE, *program.options.passes))
 
 
 __all__ = [
     "CANONICALIZE",
+    "FUSE",
     "REWRITE",
     "decode_other_readers",
     "fold_embedding_scale",
     "fold_linear",
+    "fuse_activation",
+    "fuse_attention",
+    "fuse_bias",
+    "fuse_norm",
+    "fuse_residual",
+    "gather_counters",
+    "merge_linears",
     "plan_weights",
     "quantize_embedding",
     "quantize_linear",
     "run",
     "run_all",
+    "tidy",
 ]

@@ -1,6 +1,6 @@
 """qcompile: `torch.compile(model, backend="qcompile")` runs an unmodified model on fused quantized kernels."""
 
-from qcompile.api import capture, dequantize, explain, quantize, rewrite
+from qcompile.api import capture, dequantize, explain, generate, quantize, rewrite
 from qcompile.comparison import Comparison, compare
 from qcompile.plan import InvalidExecutionPlan
 from qcompile.plan.report import Report
@@ -15,6 +15,7 @@ __all__ = [
     "compare",
     "dequantize",
     "explain",
+    "generate",
     "quantize",
     "rewrite",
 ]

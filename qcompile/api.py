@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from tqdm.auto import tqdm
@@ -22,7 +22,7 @@ from qcompile.plan.inventory import LEFT_FLOAT, Slot, take_inventory, view_key
 from qcompile.plan.program import pack
 from qcompile.plan.report import Report, build_report
 from qcompile.quantizers.rounding import check_finite
-from qcompile.weight import QuantizedWeight
+from qcompile.weight import QuantizedWeight, is_quantized
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -45,7 +45,7 @@ def _jobs(programs: list[Program]) -> Iterator[tuple[list[Slot], Format, bool]]:
 def quantize(model: Model, example: object = None, **options: Any) -> Model:
     """Swaps the model's weights for quantized ones in place, freeing each one's floats in turn. Returns the model."""
     inner = frames.unwrap(model)
-    if any(isinstance(parameter, QuantizedWeight) for parameter in inner.parameters()):
+    if is_quantized(inner):
         raise ValueError("the model is already quantized; quantize the float model, or qcompile.dequantize(model)")
     programs = _watch(inner, example, options)
     passes.run_all(*programs)
@@ -105,3 +105,13 @@ def rewrite(graph: nn.Module | ExportedProgram, example: object = None, **option
     program = capture(graph, example, **options)
     passes.run_all(program)
     return program.bind()
+
+
+def generate(model: nn.Module, input_ids: Tensor | None = None, **arguments: Any) -> Any:
+    """`model.generate(input_ids, **arguments)` with quantized weights, each step one CUDA graph where it can be.
+
+    The model is quantized, compiled or float. The arguments may also hold qcompile's options.
+    """
+    from qcompile.generation import entry  # needs transformers, which is an extra
+
+    return entry.generate(model, input_ids, arguments)

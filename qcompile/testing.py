@@ -13,7 +13,7 @@ from qcompile.comparison import compare
 from qcompile.plan import choose_recipes
 from qcompile.plan.diff import diff, listing
 from qcompile.plan.program import Pass
-from qcompile.weight import QuantizedWeight
+from qcompile.weight import is_quantized
 
 
 def graph_diff(
@@ -24,7 +24,7 @@ def graph_diff(
     A pass of your own runs after the built-in ones.
     """
     program = api.capture(graph, example, **options)
-    steps = [*passes.CANONICALIZE, choose_recipes, *passes.REWRITE, *program.options.passes]
+    steps = [*passes.CANONICALIZE, choose_recipes, *passes.REWRITE, *passes.FUSE, *program.options.passes]
     if of is not None:
         passes.run(program, steps[: steps.index(of)] if of in steps else steps)
         steps = [of]
@@ -46,7 +46,7 @@ def tolerance(dtype: torch.dtype, device: torch.device | str, layers: int = 1) -
 
 def twin_of(model: nn.Module, example: object = None, **options: Any) -> nn.Module:
     """The dequantized twin of a quantized model, or of what these options make of a float one."""
-    if not any(isinstance(parameter, QuantizedWeight) for parameter in model.parameters()):
+    if not is_quantized(model):
         model = api.quantize(copy.deepcopy(model), example, **options)
     return api.dequantize(model)
 

@@ -103,6 +103,10 @@ class QuantizedWeight(Tensor):
         return _on_floats(func, args, kwargs)
 
 
+def is_quantized(model: torch.nn.Module) -> bool:
+    return any(isinstance(parameter, QuantizedWeight) for parameter in model.parameters())
+
+
 class SavedWeight:
     """Builds a weight from what `torch.save` or `pickle` stored. Allow it to read such a file with `weights_only`."""
 

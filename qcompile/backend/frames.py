@@ -10,17 +10,35 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo import config, convert_frame, eval_frame
-from torch._dynamo.exc import Unsupported, UserError
+from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, Unsupported, UserError
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_metrics_context
 from torch.fx import GraphModule, Node
 
 RECOMPILE_HEADROOM = 8
+CAPTURE_FAILURES = (Unsupported, UserError, FailOnRecompileLimitHit)  # why a call that must be one graph is not
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside what `torch.compile` returned."""
     return unwrap(model._orig_mod) if isinstance(model, eval_frame.OptimizedModule) else model
+
+
+def cause(error: Exception) -> Exception:
+    """What a backend raised, out of Dynamo's wrapping."""
+    return error.inner_exception if isinstance(error, BackendCompilerFailed) else error
+
+
+def compile_options(model: nn.Module) -> dict[str, Any]:
+    """The options with which a model was given to this backend, in whichever spelling."""
+    inner = unwrap(model)
+    for call in (vars(model).get("forward"), inner._compiled_call_impl, vars(inner).get("forward")):
+        if inspect.isfunction(call) and hasattr(call, "_torchdynamo_orig_callable"):
+            context = inspect.getclosurevars(call).nonlocals.get("self")
+            wrapper = eval_frame.innermost_backend(context.callback) if context and context.callback else None
+            if getattr(wrapper, "compiler_name", None) == "qcompile":
+                return dict(wrapper.kwargs.get("options", {}))  # type: ignore[union-attr]
+    return {}
 
 
 def called_model() -> nn.Module | None:
@@ -65,7 +83,7 @@ def first_graph_break(call: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     try:
         with get_metrics_context(), torch.no_grad(), config.patch(capture_scalar_outputs=False):
             convert_frame.fullgraph_capture(whole, ())
-    except (Unsupported, UserError) as error:
+    except CAPTURE_FAILURES as error:
         return str(error).partition("\n")[0]
     return None
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,15 @@ def resident_layout(device: torch.device) -> LayoutName:
 def part_specs(fmt: Format) -> dict[str, PartSpec]:
     """Every part of a format, in the order in which ops take them."""
     return LAYOUTS[fmt.layout].specs(fmt) | transforms.specs(fmt)
+
+
+def split_parts(parts: Sequence[Any], formats: Sequence[str]) -> Iterator[tuple[Format, list[Any]]]:
+    """Each weight's format and parts, from the flat lists that an op takes. The last weight gets all that are left."""
+    start = 0
+    for count, fmt in enumerate(map(Format.parse, formats), 1):
+        end = len(parts) if count == len(formats) else start + len(part_specs(fmt))
+        yield fmt, list(parts[start:end])
+        start = end
 
 
 def packed_bytes(fmt: Format) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcompile.ops.library import LIBRARY
+from qcompile.ops.library import define_composite
 
 
 class _Borrow(torch.autograd.Function):
@@ -22,6 +22,4 @@ class _Borrow(torch.autograd.Function):
         return grad, grad
 
 
-LIBRARY.define("borrow_gradient(Tensor value, Tensor source) -> Tensor")
-LIBRARY.impl("borrow_gradient", _Borrow.apply, "CompositeImplicitAutograd")
-borrow_gradient = torch.ops.qcompile.borrow_gradient.default
+borrow_gradient = define_composite("borrow_gradient(Tensor value, Tensor source) -> Tensor", _Borrow.apply)

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
 LIBRARY = torch.library.Library("qcompile", "DEF")
 
@@ -14,3 +16,17 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Op
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qcompile::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.qcompile, name).default
+
+
+def define_composite(schema: str, run: Callable[..., Any]) -> OpOverload:
+    """An op that passes see whole, and that dissolves into whatever `run` calls when it is compiled."""
+    name = LIBRARY.define(schema)
+    LIBRARY.impl(name, run, "CompositeImplicitAutograd")
+    return getattr(torch.ops.qcompile, name).default
+
+
+def is_plain_inference(device: torch.device, *arguments: object) -> bool:
+    """Whether a call needs neither gradients nor autocast, which fused kernels do not have."""
+    tensors = (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))
+    needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return not needs_gradient and not torch.is_autocast_enabled(device.type)

@@ -6,6 +6,8 @@
 No generated name appears, so a diff changes only where the graph does. Sizes are those of the example.
 """
 
+import operator
+
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -45,7 +47,7 @@ def _line(program: Program, node: Node, packed_names: dict[Node, str]) -> str:
         return packed_names.get(argument) or _type(value(argument))
 
     given = [argument for argument in node.args if argument not in hidden and argument != hidden]
-    while given and given[-1] is None:
+    while given and given[-1] in (None, []):
         given.pop()
     return f"{op_name(node)}({', '.join([*map(show, given), *(f'{k}={show(v)}' for k, v in node.kwargs.items())])})"
 
@@ -55,7 +57,7 @@ def listing(program: Program) -> Listing:
         node: f"{recipe.name}:{recipe.format.label}" for recipe, nodes in program.parts.items() for node in nodes
     }
     calls = (node for node in program.graph.nodes if node.op in ("call_function", "call_method"))
-    return [(node.name, _line(program, node, packed_names)) for node in calls]
+    return [(node.name, _line(program, node, packed_names)) for node in calls if node.target is not operator.getitem]
 
 
 def diff(before: Listing, after: Listing) -> str:

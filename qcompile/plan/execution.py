@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from qcompile.formats.format import Format
-from qcompile.formats.packed import part_specs
+from qcompile.formats.packed import part_specs, split_parts
 from qcompile.plan.program import Program, arguments, op_name, value
 
 
@@ -66,7 +66,8 @@ def packed_operands(node: Node) -> list[tuple[Format, list[Node]]]:
     if not isinstance(node.target, OpOverload) or node.target.namespace != "qcompile":
         return []
     given = arguments(node)
-    return [(Format.parse(given["format"]), list(given["parts"]))] if "format" in given else []
+    formats = given.get("formats") or ([given["format"]] if "format" in given else [])
+    return list(split_parts(given["parts"], formats)) if formats else []
 
 
 def _device(node: Node) -> torch.device | None:

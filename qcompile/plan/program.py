@@ -1,5 +1,6 @@
 """A captured graph of pre-dispatch ATen ops, with what the passes know about it. Passes edit it in place."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -76,7 +77,7 @@ def arguments(node: Node) -> dict[str, Any]:
 
 def is_pure(node: Node) -> bool:
     """Whether a node does nothing but give its value."""
-    return node.op == "call_function" and isinstance(node.target, OpOverload) and not node.is_impure()
+    return node.target is operator.getitem or (isinstance(node.target, OpOverload) and not node.is_impure())
 
 
 def _plain(tensor: Tensor) -> Tensor:

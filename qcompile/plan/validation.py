@@ -7,9 +7,10 @@ import networkx as nx
 
 from qcompile.formats.format import Format
 from qcompile.formats.packed import part_faults, part_specs, resident_layout
+from qcompile.kernels.fusion import fusion_fault
 from qcompile.plan.execution import ExecutionPlan, Operand, Part, PlannedOp, PlannedWeight
 
-NEED_A_WEIGHT = {"qcompile.linear", "qcompile.embedding", "qcompile.dequantize"}
+NEED_A_WEIGHT = {"qcompile.linear", "qcompile.fused_linear", "qcompile.embedding", "qcompile.dequantize"}
 
 
 class InvalidExecutionPlan(RuntimeError):
@@ -60,6 +61,13 @@ def tables_keep_their_rows_apart(plan: ExecutionPlan) -> Iterator[str]:
             yield f"{where}: expected a table whose rows can be read one by one, found an output rotation"
 
 
+def fused_weights_suit_one_kernel(plan: ExecutionPlan) -> Iterator[str]:
+    for name, op in plan.ops.items():
+        if op.kind == "qcompile.fused_linear" and (fault := fusion_fault([each.format for each in op.operands])):
+            names = ", ".join(operand.parts[0].weight for operand in op.operands if operand.parts and operand.parts[0])
+            yield f"node {name} ({op.kind}), {names}: expected weights that one kernel can read, but {fault}"
+
+
 def parts_fit(plan: ExecutionPlan) -> Iterator[str]:
     for where, op, operand, weight in _pairs(plan):
         yield from (f"{where}: {fault}" for fault in part_faults(weight.format, weight.parts))
@@ -90,6 +98,7 @@ RULES = (
     weights_have_ops,
     formats_agree,
     tables_keep_their_rows_apart,
+    fused_weights_suit_one_kernel,
     parts_fit,
     only_quantized_ops_read_parts,
     has_no_cycle,

@@ -1,0 +1,85 @@
+"""Norms and epilogues in float32: as functions that other kernels call, and as kernels for where none does.
+
+    norm_kernel       y[m] = norm(x[m])                             one block to a row
+    epilogue_kernel   y = activation(y) * other + residual          in place
+
+The functions name no layout, so Gluon kernels call them too.
+"""
+
+import triton
+import triton.language as tl
+
+from qcompile.kernels import chain
+
+
+@triton.jit
+def statistics(x: tl.tensor, inside: tl.tensor, eps: tl.tensor, K: tl.constexpr, KIND: tl.constexpr) -> tl.tuple:
+    """The mean that is taken out of one row, and the factor that follows. `x` is zero where not `inside`."""
+    mean = 0.0
+    if KIND == "layer":
+        mean = tl.sum(x, 0) / K
+        x = tl.where(inside, x - mean, 0.0)
+    return mean, tl.rsqrt(tl.sum(x * x, 0) / K + eps)
+
+
+@triton.jit
+def amplify(x: tl.tensor, Gain: tl.tensor, Shift: tl.tensor, k: tl.tensor, inside: tl.tensor,
+            PLUS_ONE: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """A norm's gain and shift, at the columns `k`."""
+    if Gain is not None:
+        gain = tl.load(Gain + k, mask=inside, other=0.0).to(tl.float32)
+        x *= gain + 1 if PLUS_ONE else gain
+    if Shift is not None:
+        x += tl.load(Shift + k, mask=inside, other=0.0).to(tl.float32)
+    return x
+
+
+@triton.jit
+def _sigmoid(y: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-y))
+
+
+@triton.jit
+def activate(y: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    if NAME == "silu":
+        y *= _sigmoid(y)
+    elif NAME == "gelu":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+    elif NAME == "gelu_tanh":
+        y *= _sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))  # (1 + tanh(u)) / 2 is sigmoid(2u)
+    elif NAME == "quick_gelu":
+        y *= _sigmoid(1.702 * y)
+    elif NAME == "relu":
+        y = tl.where(y < 0, 0.0, y)  # keeps NaN
+    elif NAME == "relu_squared":
+        y = tl.where(y < 0, 0.0, y * y)
+    elif NAME == "sigmoid":
+        y = _sigmoid(y)
+    else:
+        tl.static_assert(NAME is None)
+    return y
+
+
+@triton.jit
+def norm_kernel(Y: tl.tensor, X: tl.tensor, Gain: tl.tensor, Shift: tl.tensor, eps: tl.float32, K: tl.constexpr,
+                KIND: tl.constexpr, PLUS_ONE: tl.constexpr, BLOCK: tl.constexpr,
+                CHAINED: tl.constexpr) -> None:  # fmt: skip
+    chain.release(CHAINED)
+    k = tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * K + k
+    chain.wait(CHAINED)
+    x = tl.load(X + at, mask=k < K, other=0.0).to(tl.float32)
+    mean, factor = statistics(x, k < K, eps, K, KIND)
+    tl.store(Y + at, amplify((x - mean) * factor, Gain, Shift, k, k < K, PLUS_ONE), mask=k < K)
+
+
+@triton.jit
+def epilogue_kernel(Y: tl.tensor, Other: tl.tensor, Residual: tl.tensor, count: tl.int64, ACTIVATION: tl.constexpr,
+                    BLOCK: tl.constexpr) -> None:  # fmt: skip
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    y = activate(tl.load(Y + at, mask=at < count, other=0.0).to(tl.float32), ACTIVATION)
+    if Other is not None:
+        y *= tl.load(Other + at, mask=at < count).to(tl.float32)
+    if Residual is not None:
+        y += tl.load(Residual + at, mask=at < count).to(tl.float32)
+    tl.store(Y + at, y, mask=at < count)

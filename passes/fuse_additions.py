@@ -1,0 +1,58 @@
+"""Takes a sum that follows a linear into its kernel.
+
+    add(qcompile.linear(x, W), b)        ->  qcompile.linear(x, W, b)                  `b` has one value for each output
+    add(qcompile.fused_linear(...), r)   ->  qcompile.fused_linear(..., residual=r)    `r` has the result's shape
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch._prims_common import is_contiguous_or_false
+from torch.fx import Node
+
+from qcompile import ops
+from qcompile.passes.linears import Linears, decide, find_linears, rebuild
+from qcompile.passes.matching import either_order, is_tensor, obstacle
+from qcompile.plan.program import Program, aten, same_shape, value
+
+
+def _sums(y: Node) -> Iterator[tuple[Node, Node]]:
+    """Each node that adds a tensor to `y`, with that tensor. In place is as good, where it is `y` that is written."""
+    for user in y.users:
+        for own, other in either_order(user, aten.add) or either_order(user, aten.add_)[:1]:
+            if own is y and other is not y and is_tensor(other):
+                yield user, other
+
+
+def _refusal(linears: Linears, total: Node, other: Node) -> str | None:
+    y = linears.outputs[0]
+    if len(y.users) > 1:
+        return "the linear's output has a second reader"
+    if (value(other).dtype, value(other).device) != (value(y).dtype, value(y).device):
+        return "what is added has another dtype or device"
+    if not is_contiguous_or_false(value(total)):
+        return "the sum has another memory layout"
+    return obstacle([linears.node, total])
+
+
+def fuse_bias(program: Program) -> None:
+    for linear in find_linears(program):
+        if linear.node.target is not ops.linear or linear.biases:
+            continue
+        for total, bias in _sums(linear.node):
+            if same_shape(value(bias).shape, value(linear.node).shape[-1:]):
+                if decide(program, "bias", linear, _refusal(linear, total, bias)):
+                    program.replace(total, program.insert(total, ops.linear, *linear.node.args[:3], bias))
+                break
+
+
+def fuse_residual(program: Program) -> None:
+    for linears in find_linears(program):
+        y, *others = linears.outputs
+        if others or "residual" in linears.settings:
+            continue
+        for total, residual in _sums(y):
+            broadcast = None if same_shape(value(residual).shape, value(y).shape) else "what is added is broadcast"
+            if decide(program, "residual", linears, broadcast or _refusal(linears, total, residual)):
+                rebuild(program, replace(linears, settings=linears.settings | {"residual": residual}), total, [total])
+            break

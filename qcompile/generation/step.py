@@ -1,0 +1,89 @@
+"""A model's decode step, compiled once for caches of every length."""
+
+import types
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qcompile.backend import frames
+from qcompile.generation.cache import StepCache
+from qcompile.options import Options
+from qcompile.plan.program import Program, value
+
+
+class NeedsHost(RuntimeError):
+    """A step cannot be replayed, since the host takes part in it."""
+
+
+def _refuse_host_work(program: Program) -> None:
+    nodes = program.graph.nodes
+    devices = {value(node).device for node in nodes if isinstance(value(node), Tensor) and value(node).ndim}
+    if len(devices) > 1 or any(node.meta.get("unbacked_bindings") for node in nodes):
+        raise NeedsHost("the step reads values on the host, or spans several devices")
+
+
+def _forward(model: nn.Module, inputs: dict[str, Any], counters: list[Tensor]) -> Tensor:
+    logits = model(**inputs, use_cache=True, return_dict=True).logits[:, -1]
+    for counter in counters:
+        counter.add_(1)
+    return logits
+
+
+@dataclass
+class Inputs:
+    """What a step reads. It advances the positions itself."""
+
+    tokens: Tensor  # [B, 1]
+    positions: Tensor | None  # [B, 1], for a model that takes them
+    mask: Tensor  # bool [B, capacity]
+    cache: StepCache
+    cache_name: str
+
+    def __post_init__(self) -> None:
+        self.named = {"input_ids": self.tokens, "attention_mask": self.mask, self.cache_name: self.cache}
+        self.counters = [self.cache.position]
+        if self.positions is not None:
+            self.named["position_ids"] = self.positions
+            self.counters.append(self.positions)
+        for tensor, axis in ((self.mask, 1), *((states, 2) for states in self.cache.states)):
+            torch._dynamo.maybe_mark_dynamic(tensor, axis)
+        for tensor in (self.tokens, self.mask, *self.counters[1:], *self.cache.states):
+            if len(tensor) > 1:
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+@dataclass
+class Step:
+    options: dict[str, Any]
+    is_whole: bool | None = None  # whether it is one graph that needs no host; None until it has run
+
+    def __post_init__(self) -> None:
+        # Dynamo counts compilations by code object, and one model's must not use up another's.
+        own = types.FunctionType(_forward.__code__.replace(), _forward.__globals__)
+        passes = [*Options.parse(self.options).passes, _refuse_host_work]
+        options = self.options | {"passes": passes, "cudagraphs": False}
+        self.compiled = torch.compile(own, backend="qcompile", fullgraph=True, dynamic=False, options=options)
+
+    def __call__(self, model: nn.Module, inputs: Inputs) -> Tensor:
+        if self.is_whole is not False:
+            try:
+                logits = self.compiled(model, inputs.named, inputs.counters)
+            except Exception as error:
+                if not isinstance(frames.cause(error), (NeedsHost, *frames.CAPTURE_FAILURES)):
+                    raise
+            else:
+                self.is_whole = True
+                return logits
+        self.is_whole = False
+        return _forward(model, inputs.named, inputs.counters)
+
+
+_STEPS: weakref.WeakKeyDictionary[nn.Module, dict[Options, Step]] = weakref.WeakKeyDictionary()
+
+
+def step_of(model: nn.Module, options: dict[str, Any]) -> Step:
+    steps, key = _STEPS.setdefault(model, {}), Options.parse(options)
+    return steps.get(key) or steps.setdefault(key, Step(options))
