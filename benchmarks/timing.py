@@ -8,11 +8,11 @@ import torch
 
 
 def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
-    work()  # compiles and allocates outside the capture
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.Stream()
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        work()  # compiles and allocates outside the capture
+        torch.cuda.synchronize()
         graph.capture_begin()
         work()
         graph.capture_end()

@@ -35,7 +35,8 @@ def launches(card: Card, y: Tensor, step: Attention) -> list[Launch]:
         _rows, (step.query, step.key, step.value, step.mask.view(torch.uint8))
     )
     cos, sin, query_gain, key_gain = (
-        None if tensor is None else tensor.contiguous() for tensor in (step.cos, step.sin, step.query_gain, step.key_gain)
+        None if tensor is None else tensor.contiguous()
+        for tensor in (step.cos, step.sin, step.query_gain, step.key_gain)
     )
     rotated = 0 if cos is None else cos.shape[-1]
     table_stride = rotated if cos is not None and len(cos) > 1 else 0
@@ -49,7 +50,12 @@ def launches(card: Card, y: Tensor, step: Attention) -> list[Launch]:
         tuned_split_kernel if tile.tuned else split_kernel,
         (B, key_heads * ceil_div(heads.group, tile.rows), tile.splits),
         (*shared, tile.block, tile.rows, card.chains),
-        {"num_warps": tile.block // 16 if tile.tuned else 4, "num_stages": 2, "maxnreg": 168 if padded <= 128 and tile.tuned else 255, "launch_pdl": card.chains},
+        {
+            "num_warps": tile.block // 16 if tile.tuned else 4,
+            "num_stages": 2,
+            "maxnreg": 168 if padded <= 128 and tile.tuned else 255,
+            "launch_pdl": card.chains,
+        },
     )
     most = max(power_of_two(tile.splits), 8)
     finish = Launch(

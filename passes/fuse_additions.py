@@ -1,7 +1,7 @@
 """Takes a sum that follows a linear into its kernel.
 
-    add(qcompile.linear(x, W), b)        ->  qcompile.linear(x, W, b)                  `b` has one value for each output
-    add(qcompile.fused_linear(...), r)   ->  qcompile.fused_linear(..., residual=r)    `r` has the result's shape
+add(qcompile.linear(x, W), b)        ->  qcompile.linear(x, W, b)                  `b` has one value for each output
+add(qcompile.fused_linear(...), r)   ->  qcompile.fused_linear(..., residual=r)    `r` has the result's shape
 """
 
 from collections.abc import Iterator

@@ -41,7 +41,9 @@ def _unrepeated(node: Node) -> Node:
         return node
     B, heads, L, D = value(first(narrow)).shape
     group = value(wide).shape[2]
-    fits = same_shape(value(wide).shape, (B, heads, group, L, D)) and same_shape(value(node).shape, (B, heads * group, L, D))
+    fits = same_shape(value(wide).shape, (B, heads, group, L, D)) and same_shape(
+        value(node).shape, (B, heads * group, L, D)
+    )
     return first(narrow) if fits else node
 
 

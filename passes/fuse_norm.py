@@ -1,6 +1,6 @@
 """Takes the norm before a linear into its kernel. `norms.py` has the spellings.
 
-    qcompile.fused_linear(norm(x), ...)  ->  qcompile.fused_linear(x, ..., norm="rms", eps=eps, gain=gain)
+qcompile.fused_linear(norm(x), ...)  ->  qcompile.fused_linear(x, ..., norm="rms", eps=eps, gain=gain)
 """
 
 from dataclasses import replace

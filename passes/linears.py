@@ -54,7 +54,9 @@ def decide(program: Program, kind: str, linears: Linears, refusal: str | None) -
     return program.fusions[-1].declined is None
 
 
-def rebuild(program: Program, linears: Linears, before: Node, results: list[Node], inner: Collection[Node] = ()) -> None:
+def rebuild(
+    program: Program, linears: Linears, before: Node, results: list[Node], inner: Collection[Node] = ()
+) -> None:
     """Inserts `linears` as one op, whose outputs stand for `results`. The `inner` nodes go, even those that write."""
     parts = [part for _, parts in linears.weights for part in parts]
     formats = [fmt.text for fmt, _ in linears.weights]

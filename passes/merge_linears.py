@@ -1,6 +1,6 @@
 """Makes one op of the linears that read one input. Each weight keeps its own parts, so nothing is copied.
 
-    qcompile.linear(x, Q), qcompile.linear(x, K), qcompile.linear(x, V)  ->  qcompile.fused_linear(x, [Q, K, V])
+qcompile.linear(x, Q), qcompile.linear(x, K), qcompile.linear(x, V)  ->  qcompile.fused_linear(x, [Q, K, V])
 """
 
 from collections import defaultdict

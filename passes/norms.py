@@ -96,7 +96,9 @@ def _scaled(node: Node, dtype: torch.dtype) -> Iterator[FoundNorm]:
     yield from _cores(node, dtype)
     for core, factor in either_order(node, aten.mul):
         if is_tensor(core) and (gain := _vector(factor, core)):
-            weights = [_vector(weight, core) for weight, one in either_order(gain, aten.add) if is_number(one) and one == 1]
+            weights = [
+                _vector(weight, core) for weight, one in either_order(gain, aten.add) if is_number(one) and one == 1
+            ]
             for found in _cores(uncast(core, dtype), dtype):
                 if found.gain is None and found.shift is None:
                     yield replace(found, gain=weights[0] if weights else gain, plus_one=bool(weights))

@@ -1,7 +1,7 @@
 """Recognizes a rotary embedding that turns a head's first half against its second, by the node that gives its result.
 
-    x * cos + cat([-x[..., half:], x[..., :half]], -1) * sin
-    cat([the same of x[..., :R], x[..., R:]], -1)
+x * cos + cat([-x[..., half:], x[..., :half]], -1) * sin
+cat([the same of x[..., :R], x[..., R:]], -1)
 """
 
 from typing import Any, NamedTuple

@@ -13,6 +13,7 @@ from qcompile.formats.packed import PackedWeight
 from qcompile.testing import assert_matches, graph_diff, twin_of
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+KERNEL_DTYPES = [torch.float16, torch.float32] + [torch.bfloat16] * (DEVICE.type == "cuda")  # wrong in the interpreter
 
 
 class Function(nn.Module):

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +19,8 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability):
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     compiled = {line.split()[0] for line in result.stdout.splitlines()}
-    assert compiled >= {"few_rows_kernel", "matmul_kernel", "gather_kernel"}
+    source = "".join(path.read_text() for path in (Path(__file__).parent.parent / "kernels").glob("*.py"))
+    assert compiled == set(re.findall(r"def (\w+_kernel)\(", source))
 
 
 @settings(max_examples=500)

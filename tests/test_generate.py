@@ -41,7 +41,10 @@ def reasons(caplog):
 def prompt(*lengths):
     """Left-padded."""
     mask = torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths)[:, None]
-    return {"input_ids": (torch.randint(3, 320, mask.shape) * mask).to(DEVICE), "attention_mask": mask.long().to(DEVICE)}
+    return {
+        "input_ids": (torch.randint(3, 320, mask.shape) * mask).to(DEVICE),
+        "attention_mask": mask.long().to(DEVICE),
+    }
 
 
 def assert_each_step_matches(twin, output, inputs):
@@ -129,7 +132,9 @@ def test_end_tokens_pad_their_rows_and_the_streamer_sees_what_transformers_would
 
 
 def test_the_models_generation_config_counts(model, monkeypatch):
-    monkeypatch.setattr(model, "generation_config", transformers.GenerationConfig(max_new_tokens=40, repetition_penalty=1e6))
+    monkeypatch.setattr(
+        model, "generation_config", transformers.GenerationConfig(max_new_tokens=40, repetition_penalty=1e6)
+    )
     (tokens,) = qcompile.generate(model, prompt(4)["input_ids"]).tolist()
     assert len(set(tokens[4:]) - set(tokens[:4])) == 40
 

@@ -15,12 +15,10 @@ from qcompile.kernels import gpu
 from qcompile.kernels.launch import card_of
 from qcompile.quantizers.rounding import round_to_nearest
 from qcompile.testing import tolerance
-from support import DEVICE, random_weight, relative_error
+from support import DEVICE, KERNEL_DTYPES, random_weight, relative_error
 
 CPU = torch.device("cpu")
 PLACES = {"tiled": DEVICE, "cpu": CPU, "canonical": CPU}
-# The interpreter's bfloat16 arithmetic is wrong.
-DTYPES = [torch.float16, torch.float32] + [torch.bfloat16] * (DEVICE.type == "cuda")
 
 
 def allowed(dtype, layout):
@@ -52,7 +50,7 @@ def test_linear_matches_the_reference_at_awkward_sizes(layout, bits, data):
         zero_dtype=data.draw(st.sampled_from([torch.uint8, torch.float32])),
     )
     rows = data.draw(st.sampled_from([1, 2, 3, 7, 8, 13, 17, 70, 300]))
-    x = torch.randn(rows, fmt.K, device=PLACES[layout]).to(data.draw(st.sampled_from(DTYPES)))
+    x = torch.randn(rows, fmt.K, device=PLACES[layout]).to(data.draw(st.sampled_from(KERNEL_DTYPES)))
     check_linear(fmt, x, data.draw(st.booleans()))
 
 

@@ -34,7 +34,9 @@ class _Layer(cache_utils.CacheLayerMixin):
         raise AssertionError("a layer is filled when it is made")
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return self.keys.index_copy_(2, self.position, key_states), self.values.index_copy_(2, self.position, value_states)
+        return self.keys.index_copy_(2, self.position, key_states), self.values.index_copy_(
+            2, self.position, value_states
+        )
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.keys.shape[2], 0

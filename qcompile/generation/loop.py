@@ -30,7 +30,9 @@ def _cache_name(arguments: dict[str, Any]) -> str:
     return next((name for name, given in arguments.items() if isinstance(given, transformers.Cache)), "")
 
 
-def _refusal(model: Any, processors: list[Any], criteria: list[Any], config: Any, arguments: dict[str, Any]) -> str | None:
+def _refusal(
+    model: Any, processors: list[Any], criteria: list[Any], config: Any, arguments: dict[str, Any]
+) -> str | None:
     name = _cache_name(arguments)
     unknown = [type(each).__name__ for each in (*processors, *criteria) if type(each) not in (*PROCESSORS, *CRITERIA)]
     unknown += [key for key, given in arguments.items() if given is not None and key not in {*MODEL_ARGUMENTS, name}]
@@ -56,7 +58,9 @@ class Loop:
     cache: StepCache | None = None
     start: int = 1  # tokens in the cache when the steps begin
 
-    def _inputs(self, source: Any, tokens: Tensor, arguments: dict[str, Any], length: int, room: int, release: bool) -> Inputs:
+    def _inputs(
+        self, source: Any, tokens: Tensor, arguments: dict[str, Any], length: int, room: int, release: bool
+    ) -> Inputs:
         """For the step after `length` tokens, with `room` for more. The arguments are those of the prompt."""
         capacity = round_up(length + room, 64)
         mask = tokens.new_ones((len(tokens), capacity), dtype=torch.bool)
@@ -141,4 +145,6 @@ class Loop:
         sequences = torch.cat([input_ids, torch.tensor(columns, device=input_ids.device).T], dim=1)
         if not config.return_dict_in_generate:
             return sequences
-        return GenerateDecoderOnlyOutput(sequences, logits=tuple(history) if wants_logits else None, past_key_values=cache)
+        return GenerateDecoderOnlyOutput(
+            sequences, logits=tuple(history) if wants_logits else None, past_key_values=cache
+        )

@@ -25,7 +25,10 @@ def _refuse_host_work(program: Program) -> None:
         raise NeedsHost("the step reads values on the host, or spans several devices")
 
 
-def _forward(model: nn.Module, inputs: dict[str, Any], counters: list[Tensor]) -> Tensor:
+def _forward(model: nn.Module, inputs: dict[str, Any], cache: StepCache, counters: list[Tensor]) -> Tensor:
+    for states in cache.states:  # so that the compiler knows one length, not one for each tensor
+        torch._check(states.shape[2] == inputs["attention_mask"].shape[1])
+        torch._check(states.shape[0] == inputs["attention_mask"].shape[0])
     logits = model(**inputs, use_cache=True, return_dict=True).logits[:, -1]
     for counter in counters:
         counter.add_(1)
@@ -70,7 +73,7 @@ class Step:
     def __call__(self, model: nn.Module, inputs: Inputs) -> Tensor:
         if self.is_whole is not False:
             try:
-                logits = self.compiled(model, inputs.named, inputs.counters)
+                logits = self.compiled(model, inputs.named, inputs.cache, inputs.counters)
             except Exception as error:
                 if not isinstance(frames.cause(error), (NeedsHost, *frames.CAPTURE_FAILURES)):
                     raise
@@ -78,7 +81,7 @@ class Step:
                 self.is_whole = True
                 return logits
         self.is_whole = False
-        return _forward(model, inputs.named, inputs.counters)
+        return _forward(model, inputs.named, inputs.cache, inputs.counters)
 
 
 _STEPS: weakref.WeakKeyDictionary[nn.Module, dict[Options, Step]] = weakref.WeakKeyDictionary()

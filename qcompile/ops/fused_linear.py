@@ -23,7 +23,12 @@ WIDEST_NORM = 2**15  # a block holds a whole row
 
 
 def _records(
-    parts: list[Tensor], formats: list[str], biases: list[Tensor], norm: str | None = None, eps: float = 0.0, **rest: Any
+    parts: list[Tensor],
+    formats: list[str],
+    biases: list[Tensor],
+    norm: str | None = None,
+    eps: float = 0.0,
+    **rest: Any,
 ) -> tuple[list[Layer], Norm | None, Epilogue]:
     weights = zip(split_parts(parts, formats), biases or [None] * len(formats), strict=True)
     epilogue = Epilogue(*(rest.pop(field, None) for field in Epilogue._fields))

@@ -1,0 +1,117 @@
+"""The ways to decode that `decode.py` compares. Each gives a function that makes a number of tokens, greedily."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from shapes import MODELS
+from timing import capture
+from torch import Tensor
+
+import qcompile
+
+Run = Callable[[int], object]
+ROOM = 384  # in a static cache, after the prompt
+
+
+def build(name: str, weights: str, layers: int | None = None) -> Any:
+    """An unmodified transformers model with random weights, quantized as `weights` says."""
+    torch.manual_seed(0)
+    sizes = MODELS[name] | ({"num_hidden_layers": layers} if layers else {})
+    with torch.device("cuda"):
+        config = transformers.AutoConfig.for_model(**sizes)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.generation_config = transformers.GenerationConfig(do_sample=False)
+    if weights == "torchao int4":
+        from torchao.quantization import Int4WeightOnlyConfig, quantize_
+
+        quantize_(model, Int4WeightOnlyConfig(group_size=128, int4_packing_format="tile_packed_to_4d"))
+    elif weights.startswith("qcompile"):
+        qcompile.quantize(model, scheme=weights.split()[1])
+    gc.collect()
+    torch.cuda.empty_cache()
+    return model
+
+
+def _backend(model: Any) -> str:
+    return "qcompile" if isinstance(model.lm_head.weight, qcompile.QuantizedWeight) else "inductor"
+
+
+class _Steps:
+    """A static cache after an eager prefill, and the state that a hand-written loop keeps."""
+
+    def __init__(self, model: Any, prompt: Tensor) -> None:
+        self.length = prompt.shape[1]
+        layers = [transformers.StaticLayer(self.length + ROOM) for _ in range(model.config.num_hidden_layers)]
+        self.cache = transformers.Cache(layers=layers)
+        self.token = model(prompt, past_key_values=self.cache, logits_to_keep=1).logits.argmax(-1)
+        self.position = torch.full_like(self.token, self.length)
+
+    def rewind(self) -> None:
+        for counter in (self.position, *(layer.cumulative_length for layer in self.cache.layers)):
+            counter.fill_(self.length)
+
+
+def one_graph(model: Any, prompt: Tensor) -> Run:
+    """The step and its sampling compiled together, inside one hand-made CUDA graph: a peer at its best."""
+    state = _Steps(model, prompt)
+
+    @torch.compile(backend=_backend(model), fullgraph=True)
+    def step() -> None:
+        state.token.copy_(
+            model(state.token, past_key_values=state.cache, position_ids=state.position).logits.argmax(-1)
+        )
+        state.position.add_(1)
+
+    graph = capture(step)
+
+    def run(count: int) -> None:
+        state.rewind()
+        for _ in range(count):
+            graph.replay()
+
+    return run
+
+
+def own_loop(model: Any, prompt: Tensor) -> Run:
+    """A user's loop over a model compiled with `mode="reduce-overhead"`."""
+    state, fast = _Steps(model, prompt), torch.compile(model, backend=_backend(model), mode="reduce-overhead")
+
+    def run(count: int) -> None:
+        state.rewind()
+        token = state.token
+        for _ in range(count):
+            token = fast(token, past_key_values=state.cache, position_ids=state.position).logits.argmax(-1)
+            state.position += 1
+
+    return run
+
+
+def model_generate(model: Any, prompt: Tensor) -> Run:
+    """transformers' loop with a static cache. Left alone, it compiles the step with Inductor and CUDA graphs."""
+    if _backend(model) == "qcompile":
+        model.compile(backend="qcompile", mode="reduce-overhead")
+    settings = {"cache_implementation": "static", "max_cache_len": prompt.shape[1] + ROOM}
+    return lambda count: model.generate(prompt, max_new_tokens=count, **settings)
+
+
+def qcompile_generate(model: Any, prompt: Tensor) -> Run:
+    return lambda count: qcompile.generate(model, prompt, max_new_tokens=count)
+
+
+def qcompile_sample(model: Any, prompt: Tensor) -> Run:
+    """With Llama 3's own sampling settings."""
+    return lambda count: qcompile.generate(
+        model, prompt, max_new_tokens=count, do_sample=True, temperature=0.6, top_p=0.9
+    )
+
+
+DRIVERS = {
+    "one CUDA graph": one_graph,
+    "reduce-overhead loop": own_loop,
+    "model.generate": model_generate,
+    "qcompile.generate": qcompile_generate,
+    "qcompile.generate, sampling": qcompile_sample,
+}

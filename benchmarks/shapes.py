@@ -1,0 +1,38 @@
+"""The published sizes of the models that the benchmarks build with random weights."""
+
+from typing import Any
+
+
+def _sizes(
+    family: str, layers: int, hidden: int, inner: int, heads: int, key_heads: int, vocabulary: int, **rest: Any
+) -> dict[str, Any]:
+    return {
+        "model_type": family,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "head_dim": hidden // heads,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 16384,
+    } | rest
+
+
+MODELS = {
+    "Llama-3-8B": _sizes("llama", 32, 4096, 14336, 32, 8, 128256),
+    "Qwen2.5-7B": _sizes("qwen2", 28, 3584, 18944, 28, 4, 152064),
+    "Qwen3-8B": _sizes("qwen3", 36, 4096, 12288, 32, 8, 151936),
+    "Mistral-7B": _sizes("mistral", 32, 4096, 14336, 32, 8, 32000, sliding_window=4096),
+    "Gemma-2-9B": _sizes("gemma2", 42, 3584, 14336, 16, 8, 256000, head_dim=256),
+    "Phi-3-mini": _sizes("phi3", 32, 3072, 8192, 32, 32, 32064, sliding_window=2047, max_position_embeddings=4096),
+    "Llama-3.2-1B": _sizes("llama", 16, 2048, 8192, 32, 8, 128256, tie_word_embeddings=True),
+}
+
+
+def linears(name: str) -> list[tuple[int, int]]:
+    """`(N, K)` of a layer's four linears, with q, k and v as one, and gate and up as one."""
+    sizes = MODELS[name]
+    hidden, inner = sizes["hidden_size"], sizes["intermediate_size"]
+    queries, keys = (sizes[count] * sizes["head_dim"] for count in ("num_attention_heads", "num_key_value_heads"))
+    return [(queries + 2 * keys, hidden), (hidden, queries), (2 * inner, hidden), (hidden, inner)]
