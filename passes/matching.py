@@ -126,7 +126,7 @@ def obstacle(nodes: Collection[Node], index: Node | None = None) -> str | None:
         computes_sizes = getattr(node.target, "__module__", "") == "_operator" and not any(
             isinstance(leaf, Tensor) for leaf in tree_leaves(value(node))
         )
-        harmless = node.op != "call_function" or is_pure(node) or computes_sizes or packet(node) in _CHECKS
-        if node.op == "call_method" or not (harmless or node in nodes or (is_increment(node) and not counters_matter)):
+        harmless = node.op in ("placeholder", "get_attr") or is_pure(node) or computes_sizes or packet(node) in _CHECKS
+        if not (harmless or node in nodes or (is_increment(node) and not counters_matter)):
             return f"{op_name(node)} runs in between, and may change what is read"
     return None

@@ -20,7 +20,7 @@ RESHAPES = (aten.view, aten.reshape)
 
 def _takes_values_alone(user: Node) -> bool:
     """Whether a user cannot tell a tensor from a view of all of it, as `t_` or a hook on its gradient could."""
-    return user.op == "output" or (
+    return user.op in ("output", "call_module") or (
         isinstance(user.target, OpOverload) and torch.Tag.inplace_view not in user.target.tags
     )
 

@@ -20,7 +20,7 @@ from qcompile.backend.retrace import retrace
 from qcompile.options import SCHEMES, Options
 from qcompile.plan import Program
 from qcompile.plan.inventory import Slot, Weight, all_names, take_inventory
-from qcompile.plan.program import value
+from qcompile.plan.program import aten, value
 from qcompile.plan.recipes import is_matrix
 from qcompile.weight import QuantizedWeight
 
@@ -63,6 +63,17 @@ def _report(program: Program) -> None:
         warnings.warn(f"qcompile: weights that are already quantized keep their format, not {scheme}", stacklevel=1)
 
 
+def _inductor_settings(program: Program, mode: str | None) -> dict[str, Any]:
+    settings = dict(list_mode_options(mode)) if mode else {}
+    if program.options.cudagraphs:
+        settings["triton.cudagraphs"] = True
+    if any(value(node).is_cpu for node in program.calls(aten.index.Tensor)):
+        # With this on, the C++ that checks an index made by `arange` can use a variable before declaring it.
+        # transformers' attention masks meet that at dynamic lengths.
+        settings["constant_and_index_propagation"] = False
+    return settings
+
+
 def _compile(
     program: Program, captured: GraphModule, inputs: Sequence[Any], before: list[Node], mode: str | None
 ) -> Binder:
@@ -88,9 +99,7 @@ def _compile(
     options = program.options
     if floats:
         frames.keep_below_recompile_limit(captured)
-    settings = dict(list_mode_options(mode)) if mode else {}
-    if options.cudagraphs:
-        settings["triton.cudagraphs"] = True
+    settings = _inductor_settings(program, mode)
     with TracingContext.get().fake_mode, torch.inference_mode(False):  # type: ignore[union-attr]
         fakes = [torch.empty(value(n).shape, dtype=value(n).dtype, device=value(n).device) for n in parts]
     compiled: Any = compile_fx(module, [inputs[i] for i in kept] + fakes, config_patches=settings)
