@@ -92,7 +92,7 @@ def own_loop(model: Any, prompt: Tensor) -> Run:
 def model_generate(model: Any, prompt: Tensor) -> Run:
     """transformers' loop with a static cache. Left alone, it compiles the step with Inductor and CUDA graphs."""
     if _backend(model) == "qcompile":
-        model.compile(backend="qcompile", mode="reduce-overhead")
+        model.compile(backend="qcompile")
     settings = {"cache_implementation": "static", "max_cache_len": prompt.shape[1] + ROOM}
     return lambda count: model.generate(prompt, max_new_tokens=count, **settings)
 

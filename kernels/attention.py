@@ -76,14 +76,14 @@ def own_heads(g: tl.tensor, L: tl.tensor, H: tl.constexpr) -> tl.tuple:
     SHARES: tl.constexpr = (H.group + g.shape[0] - 1) // g.shape[0]
     key_head = tl.program_id(1) // SHARES
     head = key_head * H.group + tl.minimum(tl.program_id(1) % SHARES * g.shape[0] + g, H.group - 1)
-    return head, (tl.program_id(0).to(tl.int64) * (H.count // H.group) + key_head) * L * H.width
+    return head, (tl.program_id(0).to(tl.int64) * (H.queries // H.group) + key_head) * L * H.width
 
 
 @triton.jit
 def leave(Means: tl.tensor, Logs: tl.tensor, total: tl.tensor, top: tl.tensor, weight: tl.tensor, head: tl.tensor,
           d: tl.tensor, H: tl.constexpr) -> None:  # fmt: skip
     """Stores a split's result. `top`, `weight` and `head` are columns."""
-    row = (tl.program_id(0).to(tl.int64) * H.count + head) * tl.num_programs(2) + tl.program_id(2)
+    row = (tl.program_id(0).to(tl.int64) * H.queries + head) * tl.num_programs(2) + tl.program_id(2)
     tl.store(Means + row * H.width + d, total * tl.where(weight == 0, 0.0, 1 / weight), mask=d < H.width)
     tl.store(Logs + row, tl.where(weight == 0, NOTHING, top + tl.log(weight)))
 
@@ -138,7 +138,7 @@ def finish_kernel(Y: tl.tensor, Key: tl.tensor, Value: tl.tensor, KeyGain: tl.te
     score = tl.where(seen, tl.sum(query.to(tl.float32) * key.to(tl.float32)) * scale, float("-inf"))
     chain.wait(CHAINED)
 
-    row = batch * H.count + head
+    row = batch * H.queries + head
     split = tl.arange(0, SPLITS)[:, None]
     logs = tl.load(Logs + row * splits + split, mask=split < splits, other=NOTHING)
     means = tl.load(Means + (row * splits + split) * H.width + d, mask=(split < splits) & (d < H.width), other=0.0)
@@ -146,7 +146,7 @@ def finish_kernel(Y: tl.tensor, Key: tl.tensor, Value: tl.tensor, KeyGain: tl.te
     weights, own = tl.exp(logs - top), tl.exp(score - top)
     total = tl.sum(weights * means, 0)[None, :] + own * value.to(tl.float32)
     tl.store(Y + row * H.width + d, total / (tl.sum(weights) + own), mask=d < H.width)
-    at = ((batch * (H.count // H.group) + key_head) * L + position) * H.width + d
+    at = ((batch * (H.queries // H.group) + key_head) * L + position) * H.width + d
     writes = valid & (head % H.group == 0) & (d < H.width)
     tl.store(Keys + at, key, mask=writes)
     tl.store(Values + at, value, mask=writes)

@@ -1,4 +1,4 @@
-"""`attention.split_kernel` for 16-bit caches, in Gluon; needs sm_80. Bound by latency, or at length by the cache's bytes.
+"""`attention.split_kernel` for 16-bit caches, in Gluon; needs sm_80. Bound by latency, or by the cache's bytes.
 
 Each warp attends to 16 slots a turn on its own, and the warps meet once, at the end. The products are transposed, so
 that the 8 columns of a tensor-core multiply hold query heads, and keys and values are operand A, straight from global

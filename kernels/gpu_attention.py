@@ -14,7 +14,7 @@ from qcompile.kernels.tiles import attention_tile, power_of_two
 
 
 class Heads(NamedTuple):
-    count: int  # of query heads
+    queries: int
     group: int  # query heads to a key head
     width: int
     padded: int

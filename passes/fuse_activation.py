@@ -9,10 +9,9 @@ agreeing with a known activation at many points on both sides means being that a
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import Node, map_arg
 
 from qcompile.kernels.fusion import ACTIVATIONS
@@ -41,7 +40,7 @@ def _activation(y: Node) -> Activation | None:
     """The furthest function of `y` alone that is a known activation."""
     half = torch.cat([torch.linspace(0.01, 8, 48, device="cpu"), torch.logspace(1, 3, 5, device="cpu")]).double()
     probe = torch.cat([-half, half])
-    values: dict[Node, Tensor] = {y: probe.clone()}
+    values: dict[Node, Any] = {y: probe.clone()}
     while ready := [
         user
         for node in values

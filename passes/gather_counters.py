@@ -37,7 +37,7 @@ def _is_zero(node: object) -> bool:
 
 def gather_counters(program: Program) -> None:
     increments = _postponable(program)
-    moved: defaultdict[object, dict[Node, Node]] = defaultdict(dict)
+    moved: defaultdict[tuple[object, object], dict[Node, Node]] = defaultdict(dict)
     for attention in program.calls(ops.attention):
         position = arguments(attention)["position"]
         for zero, counter in either_order(position, aten.add):
@@ -45,7 +45,7 @@ def gather_counters(program: Program) -> None:
             if alone and counter in increments and value(counter).device == value(position).device:
                 program.replace(position, counter)
                 moved[increments[counter].args[1], value(counter).device][counter] = increments[counter]
-    for (amount, _), counters in moved.items():  # type: ignore[misc]
+    for (amount, _), counters in moved.items():
         for increment in counters.values():
             program.erase(increment)
         program.insert(program.graph.output_node(), aten._foreach_add_.Scalar, list(counters), amount)

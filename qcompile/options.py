@@ -50,14 +50,14 @@ class Choice:
 class Options(Choice):
     exclude: tuple[str, ...] = ()
     overrides: tuple[tuple[str, Choice], ...] = ()
-    cudagraphs: bool = False
+    cudagraphs: bool | None = None  # None: for decode steps alone
     passes: tuple[Callable[..., None], ...] = ()
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Options":
         for key in given:
             _check_choice("option", key, [field.name for field in fields(Options)])
-        if not isinstance(given.get("cudagraphs", False), bool):
+        if not isinstance(given.get("cudagraphs"), bool | None):
             raise ValueError(f"cudagraphs must be True or False; got {given['cudagraphs']!r}")
         parsed = {
             "exclude": _sequence("exclude", given.get("exclude"), str, "glob patterns"),

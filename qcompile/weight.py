@@ -4,6 +4,7 @@ Linears and embeddings run on the packed parts. Any other read decodes a tempora
 `copy_`, which quantizes what it is given, so that `load_state_dict` works.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -40,10 +41,11 @@ class QuantizedWeight(Tensor):
         self.format = packed.format
         self.transposed = transposed
         vars(self).update(packed.parts)
+        self._parts = operator.attrgetter(*part_specs(packed.format))
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [getattr(self, name) for name in part_specs(self.format)]
+        return list(self._parts(self))
 
     @property
     def packed(self) -> PackedWeight:

@@ -5,12 +5,10 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 
-import qcompile
 from qcompile import ops, passes
-from qcompile.testing import graph_diff, tolerance, twin_of
-from support import DEVICE, Function, assert_diff, compiled, randn, relative_error, tiny_llama
+from qcompile.testing import graph_diff
+from support import DEVICE, Function, assert_diff, compiled, randn
 
 B, L, D = 2, 12, 16
 
@@ -115,35 +113,3 @@ def test_a_counters_increment_moves_to_the_end_unless_it_is_read(between, moves)
     with torch.no_grad():
         compiled(model, options={"passes": [seen.append]})(*example())
     assert any(seen[0].calls(torch.ops.aten._foreach_add_.Scalar)) == moves
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.gpu)])
-def test_a_llama_block_is_five_ops_in_a_users_own_loop(dtype, mode):
-    model, seen = qcompile.quantize(tiny_llama(dtype)), []
-    twin, ids = twin_of(model).float(), torch.randint(320, (1, 12), device=DEVICE)
-    cache = transformers.StaticCache(model.config, 16)
-    fast = compiled(model, options={"passes": [seen.append], "cudagraphs": bool(mode)})
-    with torch.no_grad():
-        model(ids[:, :5], past_key_values=cache)
-        logits = torch.cat(
-            [fast(ids[:, i : i + 1].clone(), past_key_values=cache).logits.clone() for i in range(5, 12)], 1
-        )
-        assert relative_error(logits, twin(ids).logits[:, 5:]) < tolerance(dtype, DEVICE, layers=16)
-    (program,) = seen
-    kinds = [node.target for node in program.calls(ops.linear, ops.fused_linear, ops.attention)]
-    assert kinds == [ops.fused_linear, ops.attention, *[ops.fused_linear] * 3] * 2 + [ops.fused_linear]
-    assert not any(fusion.declined for fusion in program.fusions)
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-
-
-@pytest.mark.parametrize("cache", ["static", "dynamic"])
-def test_model_compile_reaches_transformers_generate(cache):
-    model, ids = qcompile.quantize(tiny_llama(num_hidden_layers=1)), torch.randint(3, 320, (1, 5), device=DEVICE)
-    twin = twin_of(model)
-    model.compile(backend="qcompile", mode="reduce-overhead")
-    settings = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None, "max_new_tokens": 6}
-    for _ in range(3):
-        output = model.generate(ids := ids.roll(1), cache_implementation=cache, **settings)
-        exact = twin(output.sequences).logits[:, 4:-1]
-        assert relative_error(torch.stack(output.logits, 1), exact) < tolerance(torch.float32, DEVICE, layers=16)

@@ -266,7 +266,7 @@ def test_tidy_removes_what_changes_nothing():
         flat = F.dropout(x.float(), training=False).view(-1, x.shape[-1])
         return m.a(flat).view(*x.shape[:-1], 64), F.dropout(x, 0.0, training=True), x.to(x.dtype, copy=True)
 
-    lines = graph_diff(block(body), randn(2, 3, 128), passes.tidy).splitlines()
+    lines = graph_diff(torch.export.export(block(body), (randn(2, 3, 128),)), of=passes.tidy).splitlines()
     assert [line.partition("(")[0] for line in lines if "assert" not in line] == [
         *("- to", "- dropout", "- view", "- qcompile.linear", "- view", "+ qcompile.linear")
     ]

@@ -1,5 +1,6 @@
 """The backend that `torch.compile(model, backend="qcompile")` finds through the package's entry point."""
 
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from qcompile import passes
 from qcompile.backend import frames
 from qcompile.backend.binder import Binder, Binding, verdict
+from qcompile.backend.decode_steps import Replayer, makes_a_cache
 from qcompile.backend.retrace import retrace
 from qcompile.options import SCHEMES, Options
 from qcompile.plan import Program
@@ -63,10 +65,10 @@ def _report(program: Program) -> None:
         warnings.warn(f"qcompile: weights that are already quantized keep their format, not {scheme}", stacklevel=1)
 
 
-def _inductor_settings(program: Program, mode: str | None) -> dict[str, Any]:
+def _inductor_settings(program: Program, mode: str | None, is_replayed: bool) -> dict[str, Any]:
     settings = dict(list_mode_options(mode)) if mode else {}
-    if program.options.cudagraphs:
-        settings["triton.cudagraphs"] = True
+    if program.options.cudagraphs or settings.get("triton.cudagraphs"):
+        settings["triton.cudagraphs"] = not is_replayed and not makes_a_cache(program)
     if any(value(node).is_cpu for node in program.calls(aten.index.Tensor)):
         # With this on, the C++ that checks an index made by `arange` can use a variable before declaring it.
         # transformers' attention masks meet that at dynamic lengths.
@@ -99,10 +101,13 @@ def _compile(
     options = program.options
     if floats:
         frames.keep_below_recompile_limit(captured)
-    settings = _inductor_settings(program, mode)
+    replayer = None if options.cudagraphs is False or mode == "max-autotune-no-cudagraphs" else Replayer.of(program)
+    settings = _inductor_settings(program, mode, replayer is not None)
     with TracingContext.get().fake_mode, torch.inference_mode(False):  # type: ignore[union-attr]
         fakes = [torch.empty(value(n).shape, dtype=value(n).dtype, device=value(n).device) for n in parts]
     compiled: Any = compile_fx(module, [inputs[i] for i in kept] + fakes, config_patches=settings)
+    if replayer is not None:
+        compiled = functools.partial(replayer, compiled)
     bindings = [
         [Binding(position[id(r.weight.tensor)], r.format, r.transposed, r.name) for r in recipes]
         for recipes in (packed, floats)

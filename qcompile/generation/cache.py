@@ -1,4 +1,4 @@
-"""The KV cache of the decode steps, which stays in place. Users see only transformers' caches, which it is copied from."""
+"""The KV cache of the decode steps, which stays in place. Users see only transformers' own caches."""
 
 from typing import Any
 

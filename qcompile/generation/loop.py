@@ -1,8 +1,7 @@
 """The decoding loop, as the function that transformers' `generate` calls once it has prepared everything."""
 
-import contextlib
 import itertools
-from collections.abc import Generator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,7 +76,7 @@ class Loop:
         name, tokens = _cache_name(arguments), prompt[:, -1:].long().clone(memory_format=torch.contiguous_format)
         scratch = transformers.DynamicCache(config=model.config)
         with torch.compiler.set_stance("force_eager"):
-            model(input_ids=tokens, use_cache=True, **{name: scratch})
+            model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=True, **{name: scratch})
         if not is_readable(scratch) or any(layer.keys is None for layer in scratch.layers):
             self.step.is_whole = False
             return
@@ -86,7 +85,7 @@ class Loop:
 
     def _steps(
         self, model: Any, logits: Tensor, sampler: Sampler, arguments: dict[str, Any], count: int, keeps: bool
-    ) -> Generator[tuple[Tensor, Tensor]]:
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """Up to `count` times, the tokens and the logits that they came from. Both hold until the next."""
         tokens = sampler(logits)
         yield tokens, logits
@@ -100,8 +99,8 @@ class Loop:
                 tokens.copy_(sampler(logits))
                 return logits
 
-            with contextlib.closing(replay.repeated(work, tokens.device, lambda: bool(self.step.is_whole))) as results:
-                yield from ((tokens, logits) for logits in itertools.islice(results, room))
+            results = replay.repeated(work, tokens.device, lambda: bool(self.step.is_whole))
+            yield from ((tokens, logits) for logits in itertools.islice(results, room))
             source, length = inputs.cache, length + room
 
     def __call__(
@@ -129,7 +128,7 @@ class Loop:
         wants_logits = config.return_dict_in_generate and config.output_logits
         copied = ((tokens, logits.to(torch.float32, copy=True) if wants_logits else None) for tokens, logits in steps)
         columns, history, running = [], [], set(range(len(input_ids)))
-        with model._optimize_model_for_decode(), contextlib.closing(steps):
+        with model._optimize_model_for_decode():
             for tokens, scores in replay.on_host(copied):
                 columns.append(tokens.flatten().tolist())
                 history.append(scores)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from qcompile.backend import frames
+from qcompile.backend.decode_steps import needs_host
 from qcompile.generation.cache import StepCache
 from qcompile.options import Options
-from qcompile.plan.program import Program, value
+from qcompile.plan.program import Program
 
 
 class NeedsHost(RuntimeError):
@@ -19,9 +20,7 @@ class NeedsHost(RuntimeError):
 
 
 def _refuse_host_work(program: Program) -> None:
-    nodes = program.graph.nodes
-    devices = {value(node).device for node in nodes if isinstance(value(node), Tensor) and value(node).ndim}
-    if len(devices) > 1 or any(node.meta.get("unbacked_bindings") for node in nodes):
+    if needs_host(program):
         raise NeedsHost("the step reads values on the host, or spans several devices")
 
 
@@ -67,7 +66,7 @@ class Step:
         # Dynamo counts compilations by code object, and one model's must not use up another's.
         own = types.FunctionType(_forward.__code__.replace(), _forward.__globals__)
         passes = [*Options.parse(self.options).passes, _refuse_host_work]
-        options = self.options | {"passes": passes, "cudagraphs": False}
+        options: dict[str, Any] = self.options | {"passes": passes, "cudagraphs": False}
         self.compiled = torch.compile(own, backend="qcompile", fullgraph=True, dynamic=False, options=options)
 
     def __call__(self, model: nn.Module, inputs: Inputs) -> Tensor:

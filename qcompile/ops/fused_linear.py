@@ -30,7 +30,8 @@ def _records(
     eps: float = 0.0,
     **rest: Any,
 ) -> tuple[list[Layer], Norm | None, Epilogue]:
-    weights = zip(split_parts(parts, formats), biases or [None] * len(formats), strict=True)
+    each_bias: list[Any] = biases or [None] * len(formats)
+    weights = zip(split_parts(parts, formats), each_bias, strict=True)
     epilogue = Epilogue(*(rest.pop(field, None) for field in Epilogue._fields))
     return [Layer(*weight, bias) for weight, bias in weights], Norm(norm, eps, **rest) if norm else None, epilogue
 
