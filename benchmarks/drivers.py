@@ -42,9 +42,9 @@ def _backend(model: Any) -> str:
 class _Steps:
     """A static cache after an eager prefill, and the state that a hand-written loop keeps."""
 
-    def __init__(self, model: Any, prompt: Tensor) -> None:
+    def __init__(self, model: Any, prompt: Tensor, room: int = ROOM) -> None:
         self.length = prompt.shape[1]
-        layers = [transformers.StaticLayer(self.length + ROOM) for _ in range(model.config.num_hidden_layers)]
+        layers = [transformers.StaticLayer(self.length + room) for _ in range(model.config.num_hidden_layers)]
         self.cache = transformers.Cache(layers=layers)
         self.token = model(prompt, past_key_values=self.cache, logits_to_keep=1).logits.argmax(-1)
         self.position = torch.full_like(self.token, self.length)
@@ -75,9 +75,9 @@ def one_graph(model: Any, prompt: Tensor) -> Run:
     return run
 
 
-def own_loop(model: Any, prompt: Tensor) -> Run:
+def own_loop(model: Any, prompt: Tensor, room: int = ROOM) -> Run:
     """A user's loop over a model compiled with `mode="reduce-overhead"`."""
-    state, fast = _Steps(model, prompt), torch.compile(model, backend=_backend(model), mode="reduce-overhead")
+    state, fast = _Steps(model, prompt, room), torch.compile(model, backend=_backend(model), mode="reduce-overhead")
 
     def run(count: int) -> None:
         state.rewind()
