@@ -47,6 +47,7 @@ def jobs(model: str) -> list[Job]:
 
 
 def _work(job: Job, layers: int | None, building: Any, parent: Connection) -> list[dict[str, Any]]:
+    began = time.perf_counter()
     import torch
     from drivers import DRIVERS, build
     from timing import read_bytes_per_second
@@ -73,6 +74,7 @@ def _work(job: Job, layers: int | None, building: Any, parent: Connection) -> li
         names = {"model": job.model, "layers": model.config.num_hidden_layers, "weights": job.weights, "driver": driver}
         rows.append(names | {"prompt": length, "first_call_seconds": first_call, "held_bytes": held})
     torch.cuda.empty_cache()
+    print(f"ready after {time.perf_counter() - began:.0f} s: {job.model}, {job.weights}, {job.runs[0][0]}", flush=True)
     parent.send("ready")
     parent.recv()
     read = [weight for weight in model.parameters() if weight is not model.get_input_embeddings().weight]

@@ -60,6 +60,15 @@ def _cached(
 
 
 @gluon.jit
+def _prefetch(
+    Keys: gl.tensor, Values: gl.tensor, turn: gl.tensor, filled: gl.tensor, H: gl.constexpr, BLOCK: gl.constexpr
+) -> None:
+    start = slots(turn, 0, BLOCK)
+    chain.prefetch(Keys + start * H.width, gl.minimum(filled - start, BLOCK) * H.width)
+    chain.prefetch(Values + start * H.width, gl.minimum(filled - start, BLOCK) * H.width)
+
+
+@gluon.jit
 def _shared(x: gl.tensor) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(x.dtype, x.shape, gl.SwizzledSharedLayout(4, 1, 8, [2, 1, 0]), x)
 
@@ -81,11 +90,10 @@ def tuned_split_kernel(
     batch, d = gl.program_id(0).to(gl.int64), gl.arange(0, H.padded, layout=gl.SliceLayout(0, HEADS))[None, :]
     head, cache = own_heads(gl.arange(0, ROWS, layout=gl.SliceLayout(1, HEADS))[:, None], L, H)
     Keys, Values, Mask = Keys + cache, Values + cache, Mask + batch * mask_stride
-    if CHAINED:  # noqa: SIM102 (the inner test is made when the kernel runs)
-        if slots(0, 0, BLOCK) < gl.load(Position, volatile=True):  # read early, so no more than a hint
-            early = slots(0, 0, BLOCK) * H.width + gl.arange(0, BLOCK * H.padded // 64, layout=LINE) * 64
-            chain.prefetch(Keys + gl.minimum(early, L * H.width - 1))
-            chain.prefetch(Values + gl.minimum(early, L * H.width - 1))
+    if CHAINED:
+        filled = gl.minimum(gl.load(Position, volatile=True), L).to(gl.int32)  # read early, so no more than a hint
+        for ahead in gl.static_range(H.ahead):
+            _prefetch(Keys, Values, ahead, filled, H, BLOCK)
     chain.wait(CHAINED)
     chain.release(CHAINED)
 
@@ -97,6 +105,8 @@ def tuned_split_kernel(
     top = gl.full([W, 1, ROWS], NOTHING, gl.float32, P)
     weight, total = gl.zeros([W, 16, ROWS], gl.float32, P), gl.zeros([W, H.padded, ROWS], gl.float32, P)
     for turn in range(first, end):
+        if CHAINED and H.ahead:
+            _prefetch(Keys, Values, turn + H.ahead, gl.minimum(position, L), H, BLOCK)
         values = _cached(Values, Mask, turn, position, L, H, BLOCK, VALUES)
         seen = visible(Mask, slots(turn, axis(W, 0, P) * 16 + axis(16, 1, P), BLOCK), position, L)
         issue_loads()

@@ -23,5 +23,11 @@ def wait(CHAINED: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
+def prefetch(Start: tl.tensor, count: tl.tensor) -> None:
+    """Asks L2 for `count` elements, less any odd bytes at the end. One thread does it."""
+    size = (count * (Start.dtype.element_ty.primitive_bitwidth // 8) & -16).to(tl.int32)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=&r,l,r", [Start.to(tl.int64) & -16, size], tl.int32, False, 1,
+    )  # fmt: skip

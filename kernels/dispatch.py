@@ -51,6 +51,13 @@ def fused_linear(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Ep
     return [y.view(shape) for y, shape in zip(ys, shapes, strict=True)]
 
 
+def add_norm(x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+    if x.numel() == 0:
+        return x.new_empty(x.shape)
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    return _kernels("tiled").normed(rows, _dense(norm), residual.contiguous()).view(x.shape)
+
+
 def attention(step: Attention) -> Tensor:
     return importlib.import_module("qcompile.kernels.gpu_attention").attention(step)
 

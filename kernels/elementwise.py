@@ -1,6 +1,6 @@
 """Norms and epilogues in float32: as functions that other kernels call, and as kernels for where none does.
 
-    norm_kernel       y[m] = norm(x[m])                             one block to a row
+    norm_kernel       y[m] = norm(x[m]) + residual                  one block to a row
     epilogue_kernel   y = activation(y) * other + residual          in place
 
 The functions name no layout, so Gluon kernels call them too.
@@ -61,16 +61,19 @@ def activate(y: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def norm_kernel(Y: tl.tensor, X: tl.tensor, Gain: tl.tensor, Shift: tl.tensor, eps: tl.float32, K: tl.constexpr,
-                KIND: tl.constexpr, PLUS_ONE: tl.constexpr, BLOCK: tl.constexpr,
+def norm_kernel(Y: tl.tensor, X: tl.tensor, Gain: tl.tensor, Shift: tl.tensor, Residual: tl.tensor, eps: tl.float32,
+                K: tl.constexpr, KIND: tl.constexpr, PLUS_ONE: tl.constexpr, BLOCK: tl.constexpr,
                 CHAINED: tl.constexpr) -> None:  # fmt: skip
     chain.release(CHAINED)
     k = tl.arange(0, BLOCK)
     at = tl.program_id(0).to(tl.int64) * K + k
+    if CHAINED and Gain is not None:
+        chain.prefetch(Gain, tl.where(tl.program_id(0) == 0, K, 0))
     chain.wait(CHAINED)
     x = tl.load(X + at, mask=k < K, other=0.0).to(tl.float32)
+    residual = 0.0 if Residual is None else tl.load(Residual + at, mask=k < K).to(tl.float32)
     mean, factor = statistics(x, k < K, eps, K, KIND)
-    tl.store(Y + at, amplify((x - mean) * factor, Gain, Shift, k, k < K, PLUS_ONE), mask=k < K)
+    tl.store(Y + at, amplify((x - mean) * factor, Gain, Shift, k, k < K, PLUS_ONE) + residual, mask=k < K)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from torch import Tensor
 from qcompile.formats import transforms
 from qcompile.formats.format import Format
 
+WIDEST_NORM = 2**15  # a block holds a whole row
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -45,6 +46,15 @@ class Norm(NamedTuple):
     gain: Tensor | None = None
     shift: Tensor | None = None
     plus_one: bool = False  # the factor is `1 + gain`
+
+    def checked(self) -> "Norm":
+        if self.kind not in ("rms", "layer"):
+            raise ValueError(f"a norm is 'rms' or 'layer'; got {self.kind!r}")
+        return self
+
+    def fits_kernel(self, x: Tensor) -> bool:
+        vectors = (vector for vector in (self.gain, self.shift) if vector is not None)
+        return x.shape[-1] <= WIDEST_NORM and all(v.shape == x.shape[-1:] and v.device == x.device for v in vectors)
 
     def apply(self, x: Tensor) -> Tensor:
         y = x.float()

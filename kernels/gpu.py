@@ -103,12 +103,12 @@ def gather_launch(y: Tensor, index: Tensor | None, fmt: Format, parts: list[Tens
     )
 
 
-def norm_launch(card: Card, y: Tensor, x: Tensor, norm: Norm) -> Launch:
+def norm_launch(card: Card, y: Tensor, x: Tensor, norm: Norm, residual: Tensor | None) -> Launch:
     block = power_of_two(x.shape[1])
     return Launch(
         norm_kernel,
         (len(x),),
-        (y, x, norm.gain, norm.shift, norm.eps, x.shape[1], norm.kind, norm.plus_one, block, card.chains),
+        (y, x, norm.gain, norm.shift, residual, norm.eps, x.shape[1], norm.kind, norm.plus_one, block, card.chains),
         {"num_warps": min(max(block // 512, 1), 16), "launch_pdl": card.chains},
     )
 
@@ -139,6 +139,12 @@ def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> 
     return y
 
 
+def normed(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    y = x.new_empty(x.shape)
+    norm_launch(card_of(x.device), y, x, norm, residual).run()
+    return y
+
+
 def _halves(layer: Layer) -> list[Layer]:
     half = replace(layer.format, N=layer.format.N // 2)
     biases = (None, None) if layer.bias is None else layer.bias.chunk(2)
@@ -151,9 +157,7 @@ def fused_linear(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Ep
         halves = layers if len(layers) == 2 else _halves(layers[0])
         layers = halves[::-1] if epilogue.gate else halves
     if norm and not (has_few_rows(card, x) and takes_norm(x, norm)):
-        raw, x = x, torch.empty_like(x)
-        norm_launch(card, x, raw, norm).run()
-        norm = None
+        x, norm = normed(x, norm), None
     if has_few_rows(card, x):
         ys = [x.new_empty((len(x), N)) for N in widths]
         few_rows_launch(card, x, layers, ys, norm, epilogue).run()

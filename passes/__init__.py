@@ -8,7 +8,7 @@ from qcompile.passes.fold_linear import fold_linear
 from qcompile.passes.fuse_activation import fuse_activation
 from qcompile.passes.fuse_additions import fuse_bias, fuse_residual
 from qcompile.passes.fuse_attention import fuse_attention
-from qcompile.passes.fuse_norm import fuse_norm
+from qcompile.passes.fuse_norm import fuse_later_norm, fuse_norm
 from qcompile.passes.gather_counters import gather_counters
 from qcompile.passes.merge_linears import merge_linears
 from qcompile.passes.quantize_ops import quantize_embedding, quantize_linear
@@ -26,6 +26,7 @@ FUSE: tuple[Pass, ...] = (
     fuse_residual,
     fuse_attention,
     gather_counters,
+    fuse_later_norm,
     fuse_norm,
 )
 
@@ -66,6 +67,7 @@ __all__ = [
     "fuse_activation",
     "fuse_attention",
     "fuse_bias",
+    "fuse_later_norm",
     "fuse_norm",
     "fuse_residual",
     "gather_counters",

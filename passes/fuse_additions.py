@@ -24,15 +24,23 @@ def _sums(y: Node) -> Iterator[tuple[Node, Node]]:
                 yield user, other
 
 
-def _refusal(linears: Linears, total: Node, other: Node) -> str | None:
-    y = linears.outputs[0]
-    if len(y.users) > 1:
-        return "the linear's output has a second reader"
+def _mismatch(y: Node, other: Node, total: Node) -> str | None:
     if (value(other).dtype, value(other).device) != (value(y).dtype, value(y).device):
         return "what is added has another dtype or device"
-    if not is_contiguous_or_false(value(total)):
-        return "the sum has another memory layout"
-    return obstacle([linears.node, total])
+    return None if is_contiguous_or_false(value(total)) else "the sum has another memory layout"
+
+
+def residual_refusal(y: Node, residual: Node, total: Node) -> str | None:
+    return (
+        _mismatch(y, residual, total)
+        if same_shape(value(residual).shape, value(y).shape)
+        else "what is added is broadcast"
+    )
+
+
+def _immovable(linears: Linears, total: Node) -> str | None:
+    shared = len(linears.outputs[0].users) > 1
+    return "the linear's output has a second reader" if shared else obstacle([linears.node, total])
 
 
 def fuse_bias(program: Program) -> None:
@@ -41,7 +49,7 @@ def fuse_bias(program: Program) -> None:
             continue
         for total, bias in _sums(linear.node):
             if same_shape(value(bias).shape, value(linear.node).shape[-1:]):
-                if decide(program, "bias", linear, _refusal(linear, total, bias)):
+                if decide(program, "bias", linear, _mismatch(linear.node, bias, total) or _immovable(linear, total)):
                     program.replace(total, program.insert(total, ops.linear, *linear.node.args[:3], bias))
                 break
 
@@ -52,7 +60,7 @@ def fuse_residual(program: Program) -> None:
         if others or "residual" in linears.settings:
             continue
         for total, residual in _sums(y):
-            broadcast = None if same_shape(value(residual).shape, value(y).shape) else "what is added is broadcast"
-            if decide(program, "residual", linears, broadcast or _refusal(linears, total, residual)):
+            refusal = residual_refusal(y, residual, total) or _immovable(linears, total)
+            if decide(program, "residual", linears, refusal):
                 rebuild(program, replace(linears, settings=linears.settings | {"residual": residual}), total, [total])
             break

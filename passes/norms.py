@@ -28,6 +28,16 @@ class FoundNorm:
     shift: Node | None = None
     plus_one: bool = False
 
+    @property
+    def vectors(self) -> list[Node]:
+        return [vector for vector in (self.gain, self.shift) if vector]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As an op's keyword arguments."""
+        given = {"gain": self.gain, "shift": self.shift, "plus_one": self.plus_one}
+        return {"norm": self.kind, "eps": float(self.eps)} | {key: item for key, item in given.items() if item}
+
 
 def _mean_of(node: Any, dtype: torch.dtype) -> Node | None:
     node = uncast(node, dtype)

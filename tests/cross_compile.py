@@ -82,7 +82,7 @@ def fused_linears(card):
         layer, norm = Layer(fmt, parts_of(fmt), x), kind and Norm(kind, 1e-5, x, x if kind == "layer" else None)
         yield gpu.few_rows_launch(card, x, [layer] * 2, [y], norm, Epilogue("gelu", 0, y))
         yield gpu.few_rows_launch(card, x, [layer] * 3, [y] * 3, norm, Epilogue())
-    yield gpu.norm_launch(card, x, torch.empty(1, 2**15), Norm("layer", 1e-5, x, x))
+    yield gpu.norm_launch(card, x, torch.empty(1, 2**15), Norm("layer", 1e-5, x, x), x)
     yield gpu.epilogue_launch([y, y], Epilogue("silu", 0, y))
 
 

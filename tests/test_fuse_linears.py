@@ -256,6 +256,20 @@ def test_what_is_nearly_a_norm_stays(body, reason):
     assert declined(model, x).get("rms norm") == reason
 
 
+def test_a_norm_between_a_linear_and_its_residual_becomes_one_op():
+    model, x = block(lambda m, x: x + F.rms_norm(m.d(x), (128,), m.g, 0.25)), randn(2, 128)
+    expected = """
+        - rms_norm(f32[2,128], [128], g, 0.25)
+        - add(f32[2,128], f32[2,128])
+        + qcompile.add_norm(f32[2,128], f32[2,128], norm=rms, eps=0.25, gain=g)
+    """
+    assert_diff(model, x, passes.fuse_later_norm, expected)
+    assert_rewrite_matches_twin(model, x)
+    assert declined(block(lambda m, x: m.s + x[:1] + rms(m.d(x))), x) == {
+        "norm and residual": "what is added is broadcast"
+    }
+
+
 def test_a_norm_of_a_wider_input_stays():
     model = block(lambda m, x: m.a(rms(x).bfloat16()), torch.bfloat16)
     assert declined(model, randn(2, 128)) == {"rms norm": "the norm changes the dtype"}

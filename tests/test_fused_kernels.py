@@ -89,6 +89,15 @@ def test_a_layer_norm_of_a_row_far_from_zero_keeps_its_precision():
     check_fused((randn(1, 256) + 300).half(), [64], norm=Norm("layer", 1e-5))
 
 
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+def test_add_norm_matches_the_separate_ops(dtype):
+    x, residual = randn(2, 3, 333, dtype=dtype), randn(3, 2, 333, dtype=dtype).transpose(0, 1)
+    norm = Norm("rms", 0.1, randn(333, dtype=dtype), None, True)
+    assert relative_error(dispatch.add_norm(x, residual, norm), residual + norm.apply(x.float())) < tolerance(
+        dtype, "cuda"
+    )
+
+
 def test_a_fused_op_that_needs_a_gradient_runs_as_the_separate_ops():
     weight, x = random_weight(Format(4, 64, 64, 32, "tiled")), randn(2, 64).requires_grad_()
     (y,) = ops.fused_linear(x, weight.tensors, [weight.format.text], [], norm="rms", eps=0.1, activation="silu")

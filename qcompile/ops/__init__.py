@@ -4,6 +4,7 @@ An op takes a weight as `parts`, its tensors in the format's order, and `format`
 A fused op is its kernel where there is one that applies, and elsewhere the separate ops that it stands for.
 """
 
+from qcompile.ops.add_norm import add_norm
 from qcompile.ops.attention import attention
 from qcompile.ops.dequantize import dequantize
 from qcompile.ops.embedding import embedding
@@ -11,4 +12,4 @@ from qcompile.ops.fused_linear import fused_linear
 from qcompile.ops.gradient import borrow_gradient
 from qcompile.ops.linear import linear
 
-__all__ = ["attention", "borrow_gradient", "dequantize", "embedding", "fused_linear", "linear"]
+__all__ = ["add_norm", "attention", "borrow_gradient", "dequantize", "embedding", "fused_linear", "linear"]

@@ -19,7 +19,6 @@ SIGNATURE = (
     "(Tensor x, Tensor[] parts, str[] formats, Tensor[] biases, *, str? norm=None, float eps=0., Tensor? gain=None,"
     " Tensor? shift=None, bool plus_one=False, str? activation=None, int? gate=None, Tensor? residual=None) -> Tensor[]"
 )
-WIDEST_NORM = 2**15  # a block holds a whole row
 
 
 def _records(
@@ -33,7 +32,8 @@ def _records(
     each_bias: list[Any] = biases or [None] * len(formats)
     weights = zip(split_parts(parts, formats), each_bias, strict=True)
     epilogue = Epilogue(*(rest.pop(field, None) for field in Epilogue._fields))
-    return [Layer(*weight, bias) for weight, bias in weights], Norm(norm, eps, **rest) if norm else None, epilogue
+    layers = [Layer(*weight, bias) for weight, bias in weights]
+    return layers, Norm(norm, eps, **rest).checked() if norm else None, epilogue
 
 
 def _fits_kernel(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Epilogue) -> bool:
@@ -42,19 +42,14 @@ def _fits_kernel(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Ep
         return False
     if epilogue.gate is not None and len(layers) == 1 and widths[0] % TILE_ROWS:
         return False  # the halves would share a strip
-    if norm is not None and (fmt.K > WIDEST_NORM or not all(_is_like(t, x, (fmt.K,)) for t in (norm.gain, norm.shift))):
-        return False
-    residual = epilogue.residual
-    return residual is None or (residual.dtype == x.dtype and _is_like(residual, x, (*x.shape[:-1], widths[0])))
+    if (residual := epilogue.residual) is not None:
+        wanted = (*x.shape[:-1], widths[0]), x.dtype, x.device
+        if (residual.shape, residual.dtype, residual.device) != wanted:
+            return False
+    return norm is None or norm.fits_kernel(x)
 
 
-def _is_like(tensor: Tensor | None, x: Tensor, shape: tuple[int, ...]) -> bool:
-    return tensor is None or (tensor.device == x.device and tensor.shape == shape)
-
-
-def _check(layers: list[Layer], norm: Norm | None, epilogue: Epilogue) -> None:
-    if norm is not None and norm.kind not in ("rms", "layer"):
-        raise ValueError(f"fused_linear: the norm is 'rms' or 'layer'; got {norm.kind!r}")
+def _check(layers: list[Layer], epilogue: Epilogue) -> None:
     if epilogue.activation not in (None, *ACTIVATIONS):
         raise ValueError(f"fused_linear: the activation is one of {list(ACTIVATIONS)}; got {epilogue.activation!r}")
     widths = [layer.format.N for layer in layers]
@@ -79,7 +74,7 @@ _kernel = define(
 
 def _choose(x: Tensor, *weights: Any, **settings: Any) -> list[Tensor]:
     layers, norm, epilogue = _records(*weights, **settings)
-    _check(layers, norm, epilogue)
+    _check(layers, epilogue)
     if is_plain_inference(x.device, x, weights[2], settings) and _fits_kernel(x, layers, norm, epilogue):
         for layer in layers:
             check_input(x, layer.format, layer.parts[0], layer.bias)
