@@ -46,7 +46,7 @@ def jobs(model: str) -> list[Job]:
     ]
 
 
-def _work(job: Job, layers: int | None, building: Any, parent: Connection) -> list[dict[str, Any]]:
+def _work(job: Job, layers: int, building: Any, parent: Connection) -> list[dict[str, Any]]:
     began = time.perf_counter()
     import torch
     from drivers import DRIVERS, build
@@ -63,7 +63,7 @@ def _work(job: Job, layers: int | None, building: Any, parent: Connection) -> li
 
     torch.set_grad_enabled(False)
     with building:  # the floats of every model would not fit together
-        model = build(job.model, job.weights, layers)
+        model = build(job.model, job.weights, None if job.model == HEADLINE else layers)
     rows, runs, held = [], [], torch.cuda.memory_allocated()
     for driver, length in job.runs:
         prompt, start = torch.randint(1000, (1, length), device="cuda"), time.perf_counter()
@@ -88,7 +88,7 @@ def _work(job: Job, layers: int | None, building: Any, parent: Connection) -> li
     return rows
 
 
-def work(job: Job, layers: int | None, building: Any, parent: Connection) -> None:
+def work(job: Job, layers: int, building: Any, parent: Connection) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRITON_CACHE_DIR=f"{caches}/triton")
         try:
@@ -98,7 +98,7 @@ def work(job: Job, layers: int | None, building: Any, parent: Connection) -> Non
             parent.send([])
 
 
-def run_together(wave: list[Job], layers: int | None) -> list[dict[str, Any]]:
+def run_together(wave: list[Job], layers: int) -> list[dict[str, Any]]:
     context = multiprocessing.get_context("spawn")
     building, pipes = context.Semaphore(3), [context.Pipe() for _ in wave]
     workers = [
@@ -130,14 +130,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--only", default="", help="run only the weights whose name holds this, such as qcompile")
-    parser.add_argument("--layers", type=int, help="default: each model's own number")
-    parser.add_argument("--jobs", type=int, default=8, help="models on the GPU at once; 8 need about 100 GB")
+    parser.add_argument("--layers", type=int, default=16, help=f"of each model but {HEADLINE}, which is whole")
+    parser.add_argument(
+        "--jobs", type=int, default=12, help="models on the GPU at once; 12 need about 110 GB, 2 need 45"
+    )
     parser.add_argument("--output", type=Path, help="a JSON file for the results")
     given = parser.parse_args()
     pending = [job for model in given.models for job in jobs(model) if given.only in job.weights]
+    kinds = [[job for job in pending if (job.model == HEADLINE) == whole] for whole in (True, False)]
     rows = []
-    for start in range(0, len(pending), given.jobs):
-        rows += run_together(pending[start : start + given.jobs], given.layers)
+    for wave in (kind[start : start + given.jobs] for kind in kinds for start in range(0, len(kind), given.jobs)):
+        rows += run_together(wave, given.layers)
         if given.output:
             given.output.write_text(json.dumps(rows, indent=1) + "\n")
     if len(rows) < sum(len(job.runs) for job in pending):

@@ -1,6 +1,7 @@
 """Which tile a kernel runs with. Pure functions of the shape, so nobody waits for autotuning.
 
-The constants come from sweeps of Llama-3-8B's four linears on an H200. Near them, times are flat to a few percent.
+The constants come from sweeps on an H200, of whole blocks of Llama-3-8B, Qwen2.5-7B, Phi-3-mini and Llama-3.2-1B at
+one row, and of Llama-3-8B's linears at more. Near them, times are flat to a few percent.
 """
 
 import math
@@ -64,28 +65,29 @@ def power_of_two(least: int) -> int:
 
 
 def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1) -> FewRowsTile:
-    rows = min(power_of_two(max(M, sides)), FEW_ROWS)
+    """`N` counts the outputs of all weights, and `sides` is 2 with a gate."""
+    rows = min(power_of_two(M), FEW_ROWS)
     span = math.gcd(shape.group, shape.tile * (1 if rows == 1 else 2))
     if span < shape.tile:
         rows = min(rows, 4)  # a tile's two groups need a column of the operand each
     spans = 8 // rows
+    shares = ceil_div(shape.K, spans * span)
     long = shape.K > 8192
     plenty = ceil_div(N, TILE_ROWS) >= 1024
     strips, most_warps, depth, registers = {
-        1: (1, 8, 2, 128),
+        1: (1, 4 if shares <= 8 and (sides == 1 or shares % 4 == 0) else 8, 2, 128),
         2: (1, 8, 2, 128),
         4: (2, 8, 2, 168) if long else (1, 4, 4, 168),
         8: (4, 4, 0, 128) if plenty else (2, 8 if long or N <= 4096 else 4, 4, 168),
     }[rows]
     if strips < sides:
         strips, depth = sides, depth // 2
-    shares = ceil_div(shape.K, spans * span)
     warps = min(most_warps, power_of_two(shares))
     if warps == 8 and shares < 0.75 * 8 * ceil_div(shares, 8):
         warps = 4  # too many of eight would idle in the last step
     steps = ceil_div(shares, warps)
     depth = 0 if steps > LONGEST_UNROLL else min(depth, steps)
-    if rows == 1 and depth < 2:
+    if rows == 1 and strips == 1 and depth < 2:
         registers = 80
     return FewRowsTile(rows, strips, warps, spans, span, depth, 255 if input_bytes == 4 else registers)
 
@@ -101,6 +103,6 @@ def matmul_tile(M: int, input_bytes: int) -> MatmulTile:
 def attention_tile(card: Card, heads: int, L: int, width: int, input_bytes: int) -> AttentionTile:
     """`heads` counts the key heads of the whole batch."""
     tuned = card.capability >= 80 and input_bytes == 2
-    block = 64 if tuned else 32 if width <= 128 else 16
-    splits = min(ceil_div(L, block), max(2 * card.multiprocessors // heads, 1), MOST_SPLITS)
+    block = (128 if tuned else 32) // ceil_div(width, 128)
+    splits = min(ceil_div(L, block), max(card.multiprocessors * max(128 // block, 1) // heads, 1), MOST_SPLITS)
     return AttentionTile(tuned, block, 8 if tuned else 16, splits)
