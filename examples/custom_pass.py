@@ -9,13 +9,15 @@ from qcompile.testing import graph_diff
 
 
 def approximate_gelu(program: Program) -> None:
-    for node in program.calls(torch.ops.aten.gelu.default):
-        node.update_kwarg("approximate", "tanh")
+    """Runs after the built-in passes, which have already taken the GELU into the linear's kernel."""
+    for node in program.calls(torch.ops.qcompile.fused_linear.default):
+        if node.kwargs.get("activation") == "gelu":
+            node.update_kwarg("activation", "gelu_tanh")
 
 
 model = nn.Sequential(nn.Linear(128, 256), nn.GELU())
 x = torch.randn(2, 128)
 
-print(graph_diff(model, x, passes=[approximate_gelu]))
+print(graph_diff(model, x, of=approximate_gelu))
 rewritten = qcompile.rewrite(torch.fx.symbolic_trace(model), x, passes=[approximate_gelu])
 print(qcompile.compare(model, rewritten, x))

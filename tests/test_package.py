@@ -58,3 +58,10 @@ def test_importing_changes_no_setting():
 @pytest.mark.parametrize("example", ["one_line.py", "custom_pass.py"])
 def test_an_example_runs(example):
     assert "int4" in run(ROOT / "examples" / example)
+
+
+@pytest.mark.hub
+def test_the_chat_example_answers_both_turns():
+    answers = run(ROOT / "examples" / "chat.py")
+    assert "Paris" in answers
+    assert "Rome" in answers
