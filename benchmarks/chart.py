@@ -1,6 +1,6 @@
 """Draws the README's chart from the output of `decode.py`.
 
-    python benchmarks/chart.py benchmarks/results/decode.json docs/decode.svg
+python benchmarks/chart.py benchmarks/results/decode.json docs/decode.svg
 """
 
 import argparse

@@ -100,7 +100,7 @@ def work(job: Job, layers: int, building: Any, parent: Connection) -> None:
 
 def run_together(wave: list[Job], layers: int) -> list[dict[str, Any]]:
     context = multiprocessing.get_context("spawn")
-    building, pipes = context.Semaphore(3), [context.Pipe() for _ in wave]
+    building, pipes = context.Semaphore(2), [context.Pipe() for _ in wave]
     workers = [
         context.Process(target=work, args=(job, layers, building, pipe[1]))
         for job, pipe in zip(wave, pipes, strict=True)

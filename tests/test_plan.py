@@ -89,6 +89,14 @@ def test_parts_in_the_wrong_order():
     assert "expected to be handed ['weight w codes', 'weight w scale'," in breach(plan_of(op))
 
 
+def test_a_fused_op_on_a_weight_that_its_kernel_cannot_read():
+    rotated = replace(INT4, output_rotation=1)
+    assert breach(plan_of(PlannedOp("qcompile.fused_linear", CPU, (operand(rotated),)), rotated)) == (
+        "node fc (qcompile.fused_linear), weight w: "
+        "expected weights that one kernel can read, but a weight has transforms"
+    )
+
+
 def test_an_op_with_no_weight():
     plan = ExecutionPlan()
     plan.add_op("fc", linear())

@@ -66,8 +66,9 @@ def generate(model: nn.Module, input_ids: Tensor | None, arguments: dict[str, An
     reason = _obstacle(inner, arguments)
     if reason is None:
         others = {name: argument for name, argument in arguments.items() if name != "streamer"}
+        has_cache = any(isinstance(argument, transformers.Cache) for argument in others.values())
         try:
-            return root.generate(**others, custom_generate=Loop(step, arguments.get("streamer")))
+            return root.generate(**others, custom_generate=Loop(step, arguments.get("streamer"), has_cache))
         except NotServed as refusal:
             reason = str(refusal)
     log.info("transformers' own loop generates, since %s", reason)

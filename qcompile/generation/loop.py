@@ -54,6 +54,7 @@ def _refusal(
 class Loop:
     step: Step
     streamer: Any
+    has_own_cache: bool  # whether the user passed one
     cache: StepCache | None = None
     start: int = 1  # tokens in the cache when the steps begin
 
@@ -92,7 +93,9 @@ class Loop:
         source, length, end = arguments[_cache_name(arguments)], self.start, self.start + count - 1
         while length < end:
             room = min(end - length, max(length, GROWTH))
-            inputs = self._inputs(source, tokens, arguments, length, room, length > self.start or not keeps)
+            # transformers keeps a static cache of its own making for the next call.
+            release = length > self.start or (not keeps and type(source) is transformers.DynamicCache)
+            inputs = self._inputs(source, tokens, arguments, length, room, release)
 
             def work(inputs: Inputs = inputs) -> Tensor:
                 logits = self.step(model, inputs)
@@ -119,7 +122,7 @@ class Loop:
         if self.streamer is not None:
             self.streamer.put(input_ids.cpu())
         cache = model_kwargs[_cache_name(model_kwargs)]
-        keeps = bool(config.return_dict_in_generate or getattr(cache, "_is_user_defined", False))
+        keeps = bool(config.return_dict_in_generate or self.has_own_cache)
         logits = model._prefill(input_ids, config, model_kwargs).logits[:, -1]
         self.start = int(cache.get_seq_length())
         sampler = Sampler(logits_processor, config, input_ids, logits.shape[1])
