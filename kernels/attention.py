@@ -147,6 +147,6 @@ def finish_kernel(Y: tl.tensor, Key: tl.tensor, Value: tl.tensor, KeyGain: tl.te
     total = tl.sum(weights * means, 0)[None, :] + own * value.to(tl.float32)
     tl.store(Y + row * H.width + d, total / (tl.sum(weights) + own), mask=d < H.width)
     at = ((batch * (H.queries // H.group) + key_head) * L + position) * H.width + d
-    writes = valid & (head % H.group == 0) & (d < H.width)
+    writes = d < tl.where(valid & (head % H.group == 0), H.width, 0)
     tl.store(Keys + at, key, mask=writes)
     tl.store(Values + at, value, mask=writes)

@@ -92,8 +92,7 @@ def tuned_split_kernel(
     Keys, Values, Mask = Keys + cache, Values + cache, Mask + batch * mask_stride
     if CHAINED:
         filled = gl.minimum(gl.load(Position, volatile=True), L).to(gl.int32)  # read early, so no more than a hint
-        for ahead in gl.static_range(H.ahead):
-            _prefetch(Keys, Values, ahead, filled, H, BLOCK)
+        _prefetch(Keys, Values, 0, filled, H, BLOCK)
     chain.wait(CHAINED)
     chain.release(CHAINED)
 
@@ -105,8 +104,8 @@ def tuned_split_kernel(
     top = gl.full([W, 1, ROWS], NOTHING, gl.float32, P)
     weight, total = gl.zeros([W, 16, ROWS], gl.float32, P), gl.zeros([W, H.padded, ROWS], gl.float32, P)
     for turn in range(first, end):
-        if CHAINED and H.ahead:
-            _prefetch(Keys, Values, turn + H.ahead, gl.minimum(position, L), H, BLOCK)
+        if CHAINED:
+            _prefetch(Keys, Values, turn + 1, gl.minimum(position, L), H, BLOCK)
         values = _cached(Values, Mask, turn, position, L, H, BLOCK, VALUES)
         seen = visible(Mask, slots(turn, axis(W, 0, P) * 16 + axis(16, 1, P), BLOCK), position, L)
         issue_loads()

@@ -17,7 +17,6 @@ Column `c` of B is span `c // rows` of row `c % rows`. `F` is a `Shape`, `T` a `
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from qcompile.kernels import chain
 from qcompile.kernels.elementwise import activate, amplify, statistics
@@ -55,15 +54,9 @@ def _fetch(strips: gl.tuple, step: gl.tensor, RAGGED: gl.constexpr, F: gl.conste
         tiles = ()
         for i in gl.static_range(COUNT):
             inside = tile + i < F.tiles if RAGGED else None
-            if T.staged:
-                tiles += (gl.allocate_shared_memory(gl.int32, word.shape, gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0])),)
-                async_copy.async_copy_global_to_shared(tiles[i], Codes + word + i * 128, inside, ".cg", "evict_first")
-            else:
-                tiles += (gl.load(Codes + word + i * 128, mask=inside, eviction_policy="evict_first"),)
+            tiles += (gl.load(Codes + word + i * 128, mask=inside, eviction_policy="evict_first"),)
         scale = gl.load(Scale + entry, eviction_policy="evict_first")
         fetched += ((tiles, scale, gl.load(Zero + entry, eviction_policy="evict_first")),)
-    if T.staged:
-        async_copy.commit_group()
     return fetched
 
 
@@ -131,10 +124,7 @@ def _accumulate(totals: gl.tuple, fetched: gl.tuple, operands: gl.tuple, F: gl.c
         for j in gl.static_range(T.spans * T.span // WIDE):
             product = nothing
             for i in gl.static_range(len(operands)):
-                if i % EIGHTS == 0:
-                    tile = tiles[j * (WIDE // F.tile) + i // EIGHTS]
-                    words = tile.load(words_layout(T.warps)) if T.staged else tile
-                even, odd = decode(words, i % EIGHTS, F.bits)
+                even, odd = decode(tiles[j * (WIDE // F.tile) + i // EIGHTS], i % EIGHTS, F.bits)
                 product = multiply(even, odd, operands[i], product)
             sums = gl.where((owner == j) | (j == 0), by_column(product), sums)
         updated += (totals[s] + (sums + zero.to(gl.float32) * per_zero) * scale.to(gl.float32),)
@@ -226,8 +216,6 @@ def few_rows_kernel(
     else:
         for step in gl.static_range(STEPS):
             operands, squares = _inputs(source, squares, step, (step + 1) * STEP > F.K, F, T, J, Gain, Shift)
-            if T.staged:
-                async_copy.wait_group(min(T.depth, STEPS - step) - 1)
             totals = _accumulate(totals, fetched[step], operands, F, T)
             if step + T.depth < STEPS:
                 fetched += (_fetch(strips, step + T.depth, (step + T.depth + 1) * STEP > F.K, F, T),)

@@ -21,7 +21,6 @@ class Heads(NamedTuple):
     rotated: int  # leading columns of a head
     normed: bool
     plus_one: bool
-    ahead: int = 1
 
 
 def _rows(tensor: Tensor) -> tuple[Tensor, int]:
@@ -44,7 +43,6 @@ def launches(card: Card, y: Tensor, step: Attention) -> list[Launch]:
     padded = max(power_of_two(width), 64)
     heads = Heads(count, count // key_heads, width, padded, rotated, step.eps is not None, step.plus_one)
     tile = attention_tile(card, B * key_heads, L, width, y.itemsize)
-    heads = heads._replace(ahead=tile.ahead)
     means, logs = (y.new_empty((B * count * tile.splits, size), dtype=torch.float32) for size in (width, 1))
     tensors = (means, logs, step.keys, step.values, step.position, mask, query, query_gain, cos, sin)
     shared = (*tensors, mask_stride, query_stride, table_stride, step.eps or 0.0, step.scale, L, constants(heads))

@@ -41,7 +41,6 @@ class FewRowsTile(NamedTuple):
     span: int  # columns, all of one group
     depth: int  # steps of weights in flight, with the steps unrolled; 0 for a loop
     registers: int
-    staged: bool = False  # whether weights wait in shared memory
 
 
 class MatmulTile(NamedTuple):
@@ -57,7 +56,6 @@ class AttentionTile(NamedTuple):
     block: int  # slots of the cache, to a turn
     rows: int  # query heads, to a block
     splits: int
-    ahead: int = 1
 
 
 def power_of_two(least: int) -> int:

@@ -20,7 +20,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability):
     assert result.returncode == 0, result.stderr[-4000:]
     compiled = {line.split()[0] for line in result.stdout.splitlines()}
     source = "".join(path.read_text() for path in (Path(__file__).parent.parent / "kernels").glob("*.py"))
-    assert compiled == set(re.findall(r"def (\w+_kernel)\(", source))
+    assert compiled == set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
 
 
 @settings(max_examples=500)

@@ -73,7 +73,10 @@ def test_groups_run_along_the_inputs_of_an_inputs_by_outputs_weight():
     [
         (lambda m, x: torch.addmm(m.b, x, m.w, alpha=0.5, beta=0.25).relu(), "scaled (alpha=0.5, beta=0.25)"),
         (lambda m, x: torch.einsum("bk,nk->nb", x, m.w), "not a product over the input's last axis"),
-        (lambda m, x: torch.einsum("bk,nk->bn", x[:, :1], m.w), "not a product over the input's last axis"),
+        (
+            lambda m, x: torch.einsum("bk,nk->bn", x.mean(1, keepdim=True), m.w),
+            "not a product over the input's last axis",
+        ),
         (lambda m, x: x @ (m.w @ m.w.T), "multiplied by another parameter"),
         (lambda m, x: x @ (m.w * 2), "read by mul"),
         (lambda m, x: x @ m.w[:, :32], "read by slice"),

@@ -112,7 +112,7 @@ def test_a_chats_next_turn_reuses_the_cache_on_the_fast_path(model, kind, reason
     assert given is None or cache is given
     ids = torch.cat([first.sequences, prompt(5)["input_ids"]], 1)
     inputs, seen = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, []
-    cache.update = lambda keys, *rest, update=cache.update: seen.append(keys.shape[2]) or update(keys, *rest)
+    cache.update = lambda keys, *rest, own=cache.update, **more: seen.append(keys.shape[2]) or own(keys, *rest, **more)
     second = qcompile.generate(model, **inputs, max_new_tokens=8, past_key_values=cache, **LOGITS)
     assert (seen[0], cache.get_seq_length(), reasons()) == (6, 27, [])
     assert_each_step_matches(twin_of(model), second, inputs)

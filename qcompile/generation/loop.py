@@ -1,5 +1,6 @@
 """The decoding loop, as the function that transformers' `generate` calls once it has prepared everything."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -113,8 +114,10 @@ class Loop:
         config = generation_config
         if refusal := _refusal(model, logits_processor, stopping_criteria, config, model_kwargs):
             raise NotServed(refusal)
+        # transformers 5.17 switches experts to a decode form for the loop. Later ones choose it on each call.
+        decoding = getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)
         if self.step.is_whole is None:
-            with model._optimize_model_for_decode():
+            with decoding():
                 self._try_step(model, input_ids, model_kwargs)
         if not self.step.is_whole:
             raise NotServed("the model's decode step is not one graph")
@@ -131,7 +134,7 @@ class Loop:
         wants_logits = config.return_dict_in_generate and config.output_logits
         copied = ((tokens, logits.to(torch.float32, copy=True) if wants_logits else None) for tokens, logits in steps)
         columns, history, running = [], [], set(range(len(input_ids)))
-        with model._optimize_model_for_decode():
+        with decoding():
             for tokens, scores in replay.on_host(copied):
                 columns.append(tokens.flatten().tolist())
                 history.append(scores)
