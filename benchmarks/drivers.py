@@ -1,4 +1,4 @@
-"""The ways to decode that `decode.py` compares. Each gives a function that makes a number of tokens, greedily."""
+"""The ways to run a model that the benchmarks compare. Each gives a function that takes a number of steps."""
 
 import gc
 from collections.abc import Callable
@@ -75,6 +75,13 @@ def one_graph(model: Any, prompt: Tensor) -> Run:
     return run
 
 
+def prefill(model: Any, prompt: Tensor) -> Run:
+    """Each step reads the whole prompt into a new cache, and gives the next token's logits. One CUDA graph."""
+    fast = torch.compile(model, backend=_backend(model), fullgraph=True)
+    graph = capture(lambda: fast(prompt, logits_to_keep=1))
+    return lambda count: [graph.replay() for _ in range(count)]
+
+
 def own_loop(model: Any, prompt: Tensor, room: int = ROOM) -> Run:
     """A user's loop over a model compiled with `mode="reduce-overhead"`."""
     state, fast = _Steps(model, prompt, room), torch.compile(model, backend=_backend(model), mode="reduce-overhead")
@@ -110,6 +117,7 @@ def qcompile_sample(model: Any, prompt: Tensor) -> Run:
 
 DRIVERS = {
     "one CUDA graph": one_graph,
+    "prefill": prefill,
     "reduce-overhead loop": own_loop,
     "model.generate": model_generate,
     "qcompile.generate": qcompile_generate,

@@ -5,6 +5,7 @@ python benchmarks/linears.py --rows 1 8
 """
 
 import argparse
+import functools
 import itertools
 import json
 import multiprocessing
@@ -18,6 +19,7 @@ from timing import read_bytes_per_second, replay_microseconds
 from torch import Tensor, nn
 
 import qcompile
+from qcompile.formats.format import SCHEMES
 
 LAYERS = 4  # distinct sets of weights in one graph: several times any L2
 
@@ -45,8 +47,7 @@ CONTENDERS: dict[str, Callable[[int, int], nn.Module]] = {
     "cuBLAS bf16": _float,
     "Humming int4": lambda N, K: _humming(N, K, "int4", 128),
     "Humming int8, per row": lambda N, K: _humming(N, K, "int8", 0),
-    "qcompile int4": lambda N, K: _ours(N, K),
-    "qcompile int8": lambda N, K: _ours(N, K, scheme="int8"),
+    **{f"qcompile {scheme}": functools.partial(_ours, scheme=scheme) for scheme in SCHEMES},
 }
 
 

@@ -1,22 +1,75 @@
-"""The CPU path, on torch's packed int4 kernel. That is fast only in bfloat16, which is therefore the compute dtype."""
+"""The CPU path: the fastest of torch's routes for the format, the row count and the processor.
+
+torch's packed kernels are fast only in bfloat16, which is therefore the compute dtype. They decode the weight again for
+every few rows, so many rows go to a float product on a decoded copy instead.
+"""
+
+import functools
 
 import torch
 from torch import Tensor
 
+from qcompile.formats import cpu, inputs
 from qcompile.formats.bits import pad_to
-from qcompile.formats.cpu import block_width, padded_width
 from qcompile.formats.format import Format
 from qcompile.kernels.reference import core, gather
 
 __all__ = ["core", "gather", "linear"]
 
+PANEL = 2**21  # weights decoded at a time, so that they stay in cache
+
+
+@functools.cache
+def _has(*features: str) -> bool:
+    return any(torch.cpu.get_capabilities().get(feature) for feature in features)
+
+
+def _float_dtype() -> torch.dtype:
+    """The one in which this processor multiplies fastest."""
+    return torch.bfloat16 if _has("avx512_bf16", "amx_bf16", "bf16") else torch.float32
+
+
+def _panels(fmt: Format) -> list[slice]:
+    step = max(PANEL // (fmt.K * cpu.BAND_ROWS), 4) * cpu.BAND_ROWS
+    return [slice(start, start + step) for start in range(0, fmt.N, step)]
+
+
+def _joined(products: list[Tensor]) -> Tensor:
+    return products[0] if len(products) == 1 else torch.cat(products, dim=1)
+
+
+def _nibbles_product(x: Tensor, fmt: Format, parts: list[Tensor]) -> Tensor:
+    x, dtype = inputs.rounded(x, fmt.input_dtype), _float_dtype()
+    if len(x) >= (64 if dtype == torch.bfloat16 else 512) * 4 // fmt.bits:
+        x = pad_to(x.to(dtype), len(x), cpu.padded_width(fmt))
+        return _joined([x @ cpu.decode_transposed(fmt, *parts[:2], rows, dtype) for rows in _panels(fmt)])
+    x = pad_to(x.bfloat16(), len(x), cpu.padded_width(fmt))
+    x = x if fmt.bits == 4 else torch.cat([x, x], dim=1)
+    return torch._weight_int4pack_mm_for_cpu(x, parts[0], cpu.block_width(fmt), parts[1])
+
+
+def _values(codes: Tensor, fmt: Format) -> Tensor:
+    if fmt.grid != "e4m3":
+        return codes
+    # With its fields moved to a bfloat16's, an e4m3 number is 2**120 too small. This is ten times faster than a cast.
+    return codes.short().bitwise_left_shift_(4).bitwise_and_(-0x7810).view(torch.bfloat16).mul_(2.0**120)
+
+
+def _bytes_product(x: Tensor, fmt: Format, codes: Tensor, scale: Tensor) -> Tensor:
+    assert fmt.input_dtype is not None
+    rounded, unit = inputs.round_rows(pad_to(x, len(x), cpu.padded_width(fmt)), fmt.input_dtype)
+    dtype = _float_dtype()
+    if fmt.grid != "e4m3" and _has("avx512_vnni") and fmt.K <= 2**16:  # without VNNI it is a plain loop
+        y = torch._int_mm(rounded, codes.T)
+    elif fmt.grid != "e4m3" and len(x) < 64:
+        y = torch._weight_int8pack_mm(rounded.bfloat16(), codes, torch.ones(fmt.N, dtype=torch.bfloat16, device="cpu"))
+    else:
+        rounded = _values(rounded.view(torch.int8), fmt).to(dtype)
+        y = _joined([rounded @ _values(codes[rows], fmt).to(dtype).T for rows in _panels(fmt)])
+    return y.float().mul_(unit).mul_(scale.T)
+
 
 def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> Tensor:
-    inputs = pad_to(x.bfloat16(), x.shape[0], padded_width(fmt))
-    if fmt.bits == 8:
-        inputs = torch.cat([inputs, inputs], dim=1)
-    y = torch._weight_int4pack_mm_for_cpu(inputs, parts[0], block_width(fmt), parts[1])
-    if y.shape[1] != fmt.N:
-        y = y[:, : fmt.N].contiguous()
-    y = y.to(x.dtype)
+    y = _bytes_product(x, fmt, *parts[:2]) if fmt.is_plain_bytes else _nibbles_product(x, fmt, parts)
+    y = y[:, : fmt.N].to(x.dtype).contiguous()
     return y if bias is None else y.add_(bias)

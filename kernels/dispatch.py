@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcompile.formats import transforms
+from qcompile.formats import inputs, transforms
 from qcompile.formats.format import Format, LayoutName
 from qcompile.formats.packed import PackedWeight
 from qcompile.kernels.fusion import Attention, Epilogue, Layer, Norm
@@ -56,6 +56,13 @@ def add_norm(x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
         return x.new_empty(x.shape)
     rows = x.reshape(-1, x.shape[-1]).contiguous()
     return _kernels("tiled").normed(rows, _dense(norm), residual.contiguous()).view(x.shape)
+
+
+def round_matrix(y: Tensor, x: Tensor, peak: Tensor) -> None:
+    if x.is_cuda:
+        _kernels("tiled").round_matrix(y, x, peak)
+    else:
+        y.copy_(inputs.round_rows(x, torch.int8, peak)[0])
 
 
 def attention(step: Attention) -> Tensor:

@@ -29,6 +29,7 @@ from qcompile.kernels.fragments import (
     issue_loads,
     multiply,
     product_layout,
+    stack,
     sums_layout,
     words_layout,
 )
@@ -131,15 +132,6 @@ def _accumulate(totals: gl.tuple, fetched: gl.tuple, operands: gl.tuple, F: gl.c
     return updated
 
 
-@gluon.jit
-def _stack(tensors: gl.tuple, first: gl.constexpr, stride: gl.constexpr) -> gl.tensor:
-    """Every `stride`th tensor from `first`, joined on new last axes, in order."""
-    if stride == len(tensors):
-        return tensors[first]
-    else:
-        return gl.join(_stack(tensors, first, 2 * stride), _stack(tensors, first + stride, 2 * stride))
-
-
 @gluon.constexpr_function
 def _results_layout(results: int, warps: int) -> gl.BlockedLayout:
     """For `[terms, results]`. Each result's terms lie within one warp."""
@@ -150,7 +142,7 @@ def _results_layout(results: int, warps: int) -> gl.BlockedLayout:
 @gluon.jit
 def _share(strips: gl.tuple, T: gl.constexpr) -> gl.shared_memory_descriptor:
     """Puts some strips' totals in shared memory, as `[terms, rows * outputs]`."""
-    total = gl.permute(gl.reshape(_stack(strips, 0, 1), (T.warps, 8, 16, len(strips))), (0, 1, 3, 2))
+    total = gl.permute(gl.reshape(stack(strips, 0, 1), (T.warps, 8, 16, len(strips))), (0, 1, 3, 2))
     terms = gl.reshape(total, (T.warps * T.spans, T.rows * len(strips) * 16))
     return gl.allocate_shared_memory(gl.float32, terms.shape, gl.SwizzledSharedLayout(1, 1, 1, [1, 0]), terms)
 

@@ -16,6 +16,15 @@ def axis(size: gl.constexpr, dim: gl.constexpr, L: gl.constexpr) -> gl.tensor:
         return gl.arange(0, size, layout=gl.SliceLayout(0, gl.SliceLayout(1, L)))[None, :][:, None, :]
 
 
+@gluon.jit
+def stack(tensors: gl.tuple, first: gl.constexpr, stride: gl.constexpr) -> gl.tensor:
+    """Every `stride`th tensor from `first`, joined on new last axes, in order."""
+    if stride == len(tensors):
+        return tensors[first]
+    else:
+        return gl.join(stack(tensors, first, 2 * stride), stack(tensors, first + stride, 2 * stride))
+
+
 @gluon.constexpr_function
 def words_layout(warps: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, 1, 4], [1, 8, 4], [warps, 1, 1], [2, 1, 0])

@@ -1,122 +1,48 @@
-"""Launchers for the tiled layout: pick the kernel for the row count and the card, allocate, and launch."""
+"""The tiled layout's jobs: pick the kernels for the row count and the card, allocate, and launch."""
 
-import functools
-import itertools
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qcompile.formats.bits import ceil_div
+from qcompile.formats import inputs
+from qcompile.formats.bits import round_up
 from qcompile.formats.format import Format
-from qcompile.formats.tiled import TILE_ROWS
-from qcompile.kernels.elementwise import epilogue_kernel, norm_kernel
-from qcompile.kernels.few_rows import few_rows_kernel
 from qcompile.kernels.fusion import Epilogue, Layer, Norm
-from qcompile.kernels.launch import Card, Launch, card_of, constants
-from qcompile.kernels.portable import gather_kernel, matmul_kernel
-from qcompile.kernels.tiles import FEW_ROWS, Shape, few_rows_tile, matmul_tile, power_of_two
+from qcompile.kernels.gpu_elementwise import (
+    epilogue_launch,
+    gather_launch,
+    norm_launch,
+    round_matrix_launch,
+    round_rows_launch,
+)
+from qcompile.kernels.gpu_products import few_rows_launch, many_rows_launches, matmul_launch, takes_norm
+from qcompile.kernels.launch import Card, card_of
+from qcompile.kernels.tiles import FEW_ROWS
 
-# From here on, one pass that decodes the weight to scratch costs less than decoding it for each block of rows.
-MANY_ROWS = 256
-NO_EPILOGUE = Epilogue()
+Regime = Literal["few rows", "many rows", "8-bit", "portable", "scratch"]
 
-
-class Job(NamedTuple):
-    """What the few-rows kernel computes."""
-
-    widths: tuple[int, ...]  # of each output
-    sides: int  # weights to an output: 2 with a gate
-    activation: str | None
-    norm: str | None
-    late_norm: bool
-    plus_one: bool
-    padded: int = 0  # K as a power of two
-    starts: tuple[int, ...] = ()  # each output's first block
+SCRATCH_ROWS = (
+    256  # from here, decoding a weight once for cuBLAS beats the portable kernel, which does so again and again
+)
+WIDEST_ROUNDING = 2**16  # a block holds a whole row, and sums of int8 products fit an int32
 
 
-def has_few_rows(card: Card, x: Tensor) -> bool:
-    return card.capability >= 80 and len(x) <= 2 * FEW_ROWS
-
-
-def _is_late(x: Tensor, norm: Norm) -> bool:
-    in_bfloat16 = all(tensor is None or tensor.dtype == torch.bfloat16 for tensor in (x, norm.gain))
-    return norm.kind == "rms" and norm.shift is None and in_bfloat16
-
-
-def takes_norm(x: Tensor, norm: Norm) -> bool:
-    """Whether the few-rows kernel applies this norm. Every block repeats that work, which pays only for few inputs."""
-    return len(x) <= 4 if _is_late(x, norm) else len(x) == 1 and x.shape[1] <= 8192
-
-
-@functools.lru_cache(maxsize=4096)
-def _few_rows_plan(card: Card, fmt: Format, M: int, input_bytes: int, job: Job) -> Launch:
-    """A launch that lacks only its leading arguments."""
-    shape = Shape.of(fmt)
-    tile = few_rows_tile(M, sum(job.widths) * job.sides, shape, input_bytes, job.sides)
-    blocks = (ceil_div(N, TILE_ROWS * tile.strips // job.sides) for N in job.widths)
-    *starts, count = itertools.accumulate(blocks, initial=0)
-    job = job._replace(padded=max(power_of_two(fmt.K), 16), starts=tuple(starts))
-    return Launch(
-        few_rows_kernel,
-        (count, ceil_div(M, tile.rows)),
-        (M, constants(shape), constants(tile), constants(job), card.chains),
-        {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": card.chains},
-    )
-
-
-def few_rows_launch(
-    card: Card, x: Tensor, layers: list[Layer], ys: list[Tensor], norm: Norm | None, epilogue: Epilogue
-) -> Launch:
-    """With a gate, `layers` is the activated one and then the other."""
-    kind, eps, gain, shift, plus_one = norm or (None, 0.0, None, None, False)
-    late = norm is not None and _is_late(x, norm)
-    job = Job(tuple(y.shape[1] for y in ys), len(layers) // len(ys), epilogue.activation, kind, late, plus_one)
-    plan = _few_rows_plan(card, layers[0].format, len(x), x.itemsize, job)
-    parts = zip(*(layer.parts[:3] for layer in layers), strict=True)
-    biases = None if layers[0].bias is None else tuple(layer.bias for layer in layers)
-    return plan._replace(arguments=(x, *parts, biases, tuple(ys), gain, shift, epilogue.residual, eps, *plan.arguments))
-
-
-def linear_launch(card: Card, x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None, y: Tensor) -> Launch:
-    if has_few_rows(card, x):
-        return few_rows_launch(card, x, [Layer(fmt, parts, bias)], [y], None, NO_EPILOGUE)
-    tile = matmul_tile(len(x), x.itemsize)
-    return Launch(
-        matmul_kernel,
-        (ceil_div(len(x), tile.M) * ceil_div(fmt.N, tile.N),),
-        (x, *parts[:3], bias, y, len(x), fmt.N, fmt.K, fmt.bits, fmt.group_width, tile.M, tile.N, tile.K),
-        {"num_warps": tile.warps, "num_stages": tile.stages},
-    )
-
-
-def gather_launch(y: Tensor, index: Tensor | None, fmt: Format, parts: list[Tensor], scale: Tensor | float) -> Launch:
-    rows, columns = 16, 256
-    factor = (scale, 1.0) if isinstance(scale, Tensor) else (None, scale)
-    return Launch(
-        gather_kernel,
-        (ceil_div(len(y), rows) * ceil_div(fmt.K, columns),),
-        (y, index, *parts[:3], len(y), *factor, fmt.N, fmt.K, fmt.bits, fmt.group_width, rows, columns),
-        {"debug": index is not None, "sanitize_overflow": False},  # `debug` keeps the check of the index
-    )
-
-
-def norm_launch(card: Card, y: Tensor, x: Tensor, norm: Norm, residual: Tensor | None) -> Launch:
-    block = power_of_two(x.shape[1])
-    return Launch(
-        norm_kernel,
-        (len(x),),
-        (y, x, norm.gain, norm.shift, residual, norm.eps, x.shape[1], norm.kind, norm.plus_one, block, card.chains),
-        {"num_warps": min(max(block // 512, 1), 16), "launch_pdl": card.chains},
-    )
-
-
-def epilogue_launch(ys: list[Tensor], epilogue: Epilogue) -> Launch:
-    block, count, other = 2048, ys[0].numel(), None if epilogue.gate is None else ys[1]
-    arguments = (ys[0], other, epilogue.residual, count, epilogue.activation, block)
-    return Launch(epilogue_kernel, (ceil_div(count, block),), arguments, {})
+def regime(card: Card, x: Tensor, fmt: Format) -> Regime:
+    """Only "8-bit" multiplies rounded inputs as codes. The others take their values, which comes to the same."""
+    M, is_fp8 = len(x), fmt.grid == "e4m3"
+    if card.capability >= 80:
+        if M <= FEW_ROWS and not is_fp8:
+            return "few rows"
+        if fmt.input_dtype and fmt.K <= WIDEST_ROUNDING and (card.capability >= 89 or not is_fp8):
+            return "8-bit"
+        if x.itemsize == 2 and fmt.K % 8 == 0 and (card.has_wgmma or M < 4 * SCRATCH_ROWS):
+            return "many rows"
+        if M <= 2 * FEW_ROWS and not is_fp8:
+            return "few rows"
+    return "portable" if M < SCRATCH_ROWS else "scratch"
 
 
 def core(fmt: Format, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
@@ -131,12 +57,8 @@ def gather(index: Tensor, fmt: Format, parts: list[Tensor], dtype: torch.dtype, 
     return y
 
 
-def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> Tensor:
-    if len(x) >= MANY_ROWS:
-        return F.linear(x, core(fmt, parts, x.dtype), bias)
-    y = x.new_empty((len(x), fmt.N))
-    linear_launch(card_of(x.device), x, fmt, parts, bias, y).run()
-    return y
+def round_matrix(y: Tensor, x: Tensor, peak: Tensor) -> None:
+    round_matrix_launch(y, x, peak).run()
 
 
 def normed(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -145,24 +67,56 @@ def normed(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     return y
 
 
+def _rounded(
+    card: Card, x: Tensor, norm: Norm | None, dtype: torch.dtype, as_codes: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The normed and rounded rows: their codes and units, or else their values."""
+    M, K = x.shape
+    if K > WIDEST_ROUNDING:  # wider than any fused norm
+        return inputs.rounded(x, dtype), None
+    y = x.new_empty((M, round_up(K, 16)), dtype=dtype) if as_codes else x.new_empty((M, K))
+    unit = x.new_empty(M, dtype=torch.float32) if as_codes else None
+    round_rows_launch(card, y, unit, x, norm, dtype).run()
+    return y, unit
+
+
 def _halves(layer: Layer) -> list[Layer]:
     half = replace(layer.format, N=layer.format.N // 2)
     biases = (None, None) if layer.bias is None else layer.bias.chunk(2)
     return [Layer(half, [part.chunk(2)[i] for part in layer.parts], biases[i]) for i in range(2)]
 
 
+def _unfused(x: Tensor, layer: Layer, way: Regime) -> Tensor:
+    if way == "scratch":
+        return F.linear(x, core(layer.format, layer.parts, x.dtype), layer.bias)
+    y = x.new_empty((len(x), layer.format.N))
+    matmul_launch(x, layer, y).run()
+    return y
+
+
 def fused_linear(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Epilogue) -> list[Tensor]:
-    card, widths = card_of(x.device), epilogue.widths(layers)
+    card, widths, fmt, dtype = card_of(x.device), epilogue.widths(layers), layers[0].format, x.dtype
+    way, unit = regime(card, x, fmt), None
     if epilogue.gate is not None:
         halves = layers if len(layers) == 2 else _halves(layers[0])
         layers = halves[::-1] if epilogue.gate else halves
-    if norm and not (has_few_rows(card, x) and takes_norm(x, norm)):
+    if fmt.input_dtype:
+        (x, unit), norm = _rounded(card, x, norm, fmt.input_dtype, way == "8-bit"), None
+    elif norm and not (way == "few rows" and takes_norm(x, norm)):
         x, norm = normed(x, norm), None
-    if has_few_rows(card, x):
-        ys = [x.new_empty((len(x), N)) for N in widths]
-        few_rows_launch(card, x, layers, ys, norm, epilogue).run()
-        return ys
-    ys = [linear(x, *layer) for layer in layers]
-    if not epilogue.is_empty:
-        epilogue_launch(ys, epilogue).run()
+    if way in ("portable", "scratch"):
+        ys = [_unfused(x, layer, way) for layer in layers]
+        launches = [] if epilogue.is_empty else [epilogue_launch(ys, epilogue)]
+    else:
+        ys = [x.new_empty((len(x), N), dtype=dtype) for N in widths]
+        if way == "few rows":
+            launches = [few_rows_launch(card, x, layers, ys, norm, epilogue)]
+        else:
+            launches = many_rows_launches(card, x.clone() if x.data_ptr() % 16 else x, unit, layers, ys, epilogue)
+    for launch in launches:
+        launch.run()
     return ys[: len(widths)]
+
+
+def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> Tensor:
+    return fused_linear(x, [Layer(fmt, parts, bias)], None, Epilogue())[0]

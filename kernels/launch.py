@@ -17,6 +17,10 @@ class Card(NamedTuple):
         """Whether it has programmatic dependent launch."""
         return self.capability >= 90
 
+    @property
+    def has_wgmma(self) -> bool:
+        return self.capability == 90
+
 
 @functools.cache
 def card_of(device: torch.device) -> Card:
@@ -31,11 +35,12 @@ def card_of(device: torch.device) -> Card:
 class Launch(NamedTuple):
     kernel: Any
     grid: tuple[int, ...]
-    arguments: tuple[Any, ...]  # the first is a tensor
+    arguments: tuple[Any, ...]  # the first is a tensor, or a tuple of them
     options: dict[str, Any]  # Triton's launch options
 
     def run(self) -> None:
-        with torch.cuda.device(self.arguments[0].get_device()):  # Triton launches on the current device
+        first = self.arguments[0][0] if isinstance(self.arguments[0], tuple) else self.arguments[0]
+        with torch.cuda.device(first.get_device()):  # Triton launches on the current device
             self.kernel[self.grid](*self.arguments, **self.options, enable_fp_fusion=True)
 
 

@@ -11,10 +11,20 @@ import triton.language as tl
 
 
 @triton.jit
-def _affine(codes: tl.tensor, scale: tl.tensor, zero: tl.tensor) -> tl.tensor:
-    # A small integer in the mantissa of 2**23 is a float after one subtraction, at a fraction of a conversion's cost.
-    exact = (codes | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
-    return (exact - zero.to(tl.float32)) * scale.to(tl.float32)
+def _above(count: tl.tensor) -> tl.tensor:
+    """`2**23 + count`: a small integer in the mantissa is a float, at a fraction of a conversion's cost."""
+    return (count.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def affine(codes: tl.tensor, scale: tl.tensor, zero: tl.tensor, E4M3: tl.constexpr) -> tl.tensor:
+    if E4M3:  # With its fields moved to a float32's, it is 2**120 too small.
+        values = (codes << 24 >> 4 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
+    elif zero.dtype.is_int():
+        values = _above(codes) - _above(zero)
+    else:
+        values = _above(codes) - 2.0**23 - zero.to(tl.float32)
+    return values * scale.to(tl.float32)
 
 
 @triton.jit
@@ -43,7 +53,7 @@ def _load_words(Codes: tl.tensor, pair: tl.tensor, start: tl.tensor, K: tl.const
 
 @triton.jit
 def _scaled(codes: tl.tensor, Scale: tl.tensor, Zero: tl.tensor, n: tl.tensor, start: tl.tensor, K: tl.constexpr,
-            GROUP: tl.constexpr) -> tl.tensor:  # fmt: skip
+            GROUP: tl.constexpr, E4M3: tl.constexpr) -> tl.tensor:  # fmt: skip
     """Values from the codes `[R, WIDTH]` of rows `n` and columns from `start`."""
     R: tl.constexpr = codes.shape[0]
     WIDTH: tl.constexpr = codes.shape[1]
@@ -52,17 +62,19 @@ def _scaled(codes: tl.tensor, Scale: tl.tensor, Zero: tl.tensor, n: tl.tensor, s
     row = (n // 16).to(tl.int64) * (GROUPS * 16) + n % 16
     if RUN == WIDTH:
         at = row + start // GROUP * 16
-        return _affine(codes, tl.load(Scale + at)[:, None], tl.load(Zero + at)[:, None])
+        return affine(codes, tl.load(Scale + at)[:, None], tl.load(Zero + at)[:, None], E4M3)
     else:
         at = row[:, None] + tl.minimum((start + tl.arange(0, WIDTH // RUN) * RUN) // GROUP, GROUPS - 1)[None, :] * 16
         runs = tl.reshape(codes, (R, WIDTH // RUN, RUN))
-        return tl.reshape(_affine(runs, tl.load(Scale + at)[:, :, None], tl.load(Zero + at)[:, :, None]), (R, WIDTH))
+        values = affine(runs, tl.load(Scale + at)[:, :, None], tl.load(Zero + at)[:, :, None], E4M3)
+        return tl.reshape(values, (R, WIDTH))
 
 
 @triton.jit(do_not_specialize=["M"])
 def matmul_kernel(X: tl.tensor, Codes: tl.tensor, Scale: tl.tensor, Zero: tl.tensor, Bias: tl.tensor, Y: tl.tensor,
                   M: tl.int32, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-                  BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr) -> None:  # fmt: skip
+                  E4M3: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+                  BLOCK_K: tl.constexpr) -> None:  # fmt: skip
     LAST: tl.constexpr = (N + 15) // 16 * 16 - 1
     row_blocks = tl.cdiv(M, BLOCK_M)  # neighbouring blocks share their weights, which then come from L2
     m = (tl.program_id(0) % row_blocks).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -78,7 +90,7 @@ def matmul_kernel(X: tl.tensor, Codes: tl.tensor, Scale: tl.tensor, Zero: tl.ten
         words = _load_words(Codes, pair, start, K, BITS, BLOCK_K)
         both = tl.reshape(tl.join(_cells(words, BITS), _cells(words >> BITS, BITS)), (BLOCK_N // 16, 8, BLOCK_K, 2))
         codes = tl.reshape(tl.permute(both, (0, 3, 1, 2)), (BLOCK_N, BLOCK_K))
-        weights = _scaled(codes, Scale, Zero, n, start, K, GROUP).to(x.dtype)
+        weights = _scaled(codes, Scale, Zero, n, start, K, GROUP, E4M3).to(x.dtype)
         total = tl.dot(weights, x, total, input_precision="tf32x3")
     y = tl.reshape(tl.permute(tl.reshape(total, (BLOCK_N // 16, 2, 8, BLOCK_M)), (3, 0, 2, 1)), (BLOCK_M, BLOCK_N))
     if Bias is not None:
@@ -89,7 +101,8 @@ def matmul_kernel(X: tl.tensor, Codes: tl.tensor, Scale: tl.tensor, Zero: tl.ten
 @triton.jit(do_not_specialize=["count"])
 def gather_kernel(Y: tl.tensor, Index: tl.tensor, Codes: tl.tensor, Scale: tl.tensor, Zero: tl.tensor, count: tl.int32,
                   Factor: tl.tensor, factor: tl.float32, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr,
-                  GROUP: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr) -> None:  # fmt: skip
+                  GROUP: tl.constexpr, E4M3: tl.constexpr, BLOCK_R: tl.constexpr,
+                  BLOCK_K: tl.constexpr) -> None:  # fmt: skip
     column_blocks: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     r = (tl.program_id(0) // column_blocks).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)
     start = tl.program_id(0) % column_blocks * BLOCK_K
@@ -99,7 +112,7 @@ def gather_kernel(Y: tl.tensor, Index: tl.tensor, Codes: tl.tensor, Scale: tl.te
         tl.device_assert((n >= 0) & (n < N), "index out of range in embedding")
     n = tl.minimum(tl.maximum(n, 0), N - 1).to(tl.int32)
     words = _load_words(Codes, n // 2, start, K, BITS, BLOCK_K)
-    values = _scaled(_cells(words >> (n % 2 * BITS)[:, None], BITS), Scale, Zero, n, start, K, GROUP)
+    values = _scaled(_cells(words >> (n % 2 * BITS)[:, None], BITS), Scale, Zero, n, start, K, GROUP, E4M3)
     k = start + tl.arange(0, BLOCK_K)
     if Factor is not None:
         factor = tl.load(Factor).to(tl.float32)

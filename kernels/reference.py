@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qcompile.formats import inputs
 from qcompile.formats.format import Format
 from qcompile.formats.packed import PackedWeight, affine_values
 
@@ -21,4 +22,4 @@ def gather(index: Tensor, fmt: Format, parts: list[Tensor], dtype: torch.dtype, 
 
 
 def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> Tensor:
-    return F.linear(x, core(fmt, parts, x.dtype), bias)
+    return F.linear(inputs.rounded(x, fmt.input_dtype), core(fmt, parts, x.dtype), bias)

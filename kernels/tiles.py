@@ -4,6 +4,7 @@ The constants come from sweeps on an H200, of whole blocks of Llama-3-8B, Qwen2.
 one row, and of Llama-3-8B's linears at more. Near them, times are flat to a few percent.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from qcompile.kernels.launch import Card
 FEW_ROWS = 8
 LONGEST_UNROLL = 14
 MOST_SPLITS = 32
+MOST_STAGES = 6
 
 
 class Shape(NamedTuple):
@@ -41,6 +43,46 @@ class FewRowsTile(NamedTuple):
     span: int  # columns, all of one group
     depth: int  # steps of weights in flight, with the steps unrolled; 0 for a loop
     registers: int
+
+
+class Coding(NamedTuple):
+    """What the many-rows kernel needs to know of a format. It holds no size, so that weights share compiled kernels."""
+
+    bits: int
+    group: int  # 0 where scales are applied to the sums alone
+    tile: int
+    slice: int  # columns in 128 bytes of the input
+    e4m3: bool
+    entry_bytes: int  # of a scale and a zero point
+
+    @staticmethod
+    def of(fmt: Format, input_bytes: int) -> "Coding":
+        group = 0 if input_bytes == 1 and fmt.is_plain_bytes else fmt.group_width
+        entry_bytes = fmt.scale_dtype.itemsize + fmt.zero_dtype.itemsize
+        return Coding(fmt.bits, group, tile_columns(fmt.bits), 128 // input_bytes, fmt.grid == "e4m3", entry_bytes)
+
+
+class ManyRowsTile(NamedTuple):
+    hopper: bool
+    rows: int  # of the input, to a block
+    warps: int
+    bands: int  # of one strip for each warp, to a block
+    slices: int  # of 128 bytes of each input row, to a step
+    runs: int  # of columns that surely share a group, to a step
+    stages: int
+
+    @staticmethod
+    def of(card: Card, coding: Coding, rows: int, warps: int, bands: int, slices: int, room: int) -> "ManyRowsTile":
+        """With as many stages as fit in `room` bytes of shared memory."""
+        step = slices * coding.slice
+        runs = step // math.gcd(step, coding.group) if coding.group else 0
+        weights = bands * warps * TILE_ROWS * (step * coding.bits // 8 + max(runs, 1) * coding.entry_bytes)
+        stages = min(room // (slices * rows * 128 + weights), MOST_STAGES)
+        return ManyRowsTile(card.has_wgmma, rows, warps, bands, slices, runs, stages)
+
+    def blocks(self, widths: tuple[int, ...], sides: int) -> int:
+        """Along the outputs."""
+        return sum(ceil_div(N, TILE_ROWS * self.warps * self.bands // sides) for N in widths)
 
 
 class MatmulTile(NamedTuple):
@@ -88,6 +130,19 @@ def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1
     if rows == 1 and strips == 1 and depth < 2:
         registers = 80
     return FewRowsTile(rows, strips, warps, spans, span, depth, 255 if input_bytes == 4 else registers)
+
+
+@functools.lru_cache(maxsize=4096)
+def many_rows_tile(
+    card: Card, M: int, widths: tuple[int, ...], K: int, coding: Coding, sides: int
+) -> tuple[ManyRowsTile, int]:
+    """The tile, and the number of splits of K."""
+    rows = min(max(power_of_two(M), 16), 128 if card.has_wgmma else 64)
+    warps = 8 if rows >= 64 and card.has_wgmma else 4
+    slices = 1 if coding.slice * coding.bits > 512 or not card.has_wgmma else 2
+    tile = ManyRowsTile.of(card, coding, rows, warps, 2, slices, (card.shared_bytes - 2048) // (1 if rows >= 64 else 2))
+    blocks = tile.blocks(widths, sides) * ceil_div(M, rows)
+    return tile, max(min(card.multiprocessors * 8 // warps // blocks, K // 512, 8), 1)
 
 
 def matmul_tile(M: int, input_bytes: int) -> MatmulTile:

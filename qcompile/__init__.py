@@ -4,6 +4,7 @@ from qcompile.api import capture, dequantize, explain, generate, quantize, rewri
 from qcompile.comparison import Comparison, compare
 from qcompile.plan import InvalidExecutionPlan
 from qcompile.plan.report import Report
+from qcompile.quantizers.absmax import quantize_global, quantize_global_transpose
 from qcompile.weight import QuantizedWeight
 
 __all__ = [
@@ -17,5 +18,7 @@ __all__ = [
     "explain",
     "generate",
     "quantize",
+    "quantize_global",
+    "quantize_global_transpose",
     "rewrite",
 ]

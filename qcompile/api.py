@@ -22,6 +22,7 @@ from qcompile.plan.inventory import LEFT_FLOAT, Slot, take_inventory, view_key
 from qcompile.plan.program import pack
 from qcompile.plan.report import Report, build_report
 from qcompile.quantizers.rounding import check_finite
+from qcompile.twin import twin_weight
 from qcompile.weight import QuantizedWeight, is_quantized
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -65,10 +66,10 @@ def quantize(model: Model, example: object = None, **options: Any) -> Model:
 
 
 def dequantize(model: nn.Module) -> nn.Module:
-    """A new plain float model with the values that a quantized one computes with."""
+    """A new float model with the values that a quantized one computes with. It rounds inputs where that one does."""
     inner = frames.unwrap(model)
     floats: dict[int, Any] = {
-        id(parameter): nn.Parameter(parameter.dequantize(), requires_grad=False)
+        id(parameter): twin_weight(parameter)
         for parameter in inner.parameters()
         if isinstance(parameter, QuantizedWeight)
     }

@@ -6,9 +6,8 @@ from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from typing import Any
 
-from qcompile.formats.format import check_group_size
+from qcompile.formats.format import PER_ROW, PER_ROW_SCHEMES, SCHEMES, check_group_size
 
-SCHEMES = {"int4": 4, "int8": 8}  # name: bits
 DEFAULT_SCHEME = "int4"
 
 
@@ -44,6 +43,8 @@ class Choice:
             _check_choice("scheme", self.scheme, SCHEMES)
         if self.group_size is not None:
             check_group_size(self.group_size)
+        if self.scheme in PER_ROW_SCHEMES and self.group_size not in (None, PER_ROW):
+            raise ValueError(f"{self.scheme} has one scale to a row, so it takes no group_size; got {self.group_size}")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,12 @@ from qcompile.comparison import compare
 from qcompile.plan import choose_recipes
 from qcompile.plan.diff import diff, listing
 from qcompile.plan.program import Pass
+from qcompile.twin import RoundingWeight
 from qcompile.weight import is_quantized
+
+# An input that differs in its last bit may round to the next 8-bit code. After a few layers many do, and two runs then
+# differ by as much as the rounding itself: some 1% of a normal row in int8, and 3% in e4m3, in each of them.
+ROUNDING_NOISE = {torch.int8: 2.0**-6, torch.float8_e4m3fn: 2.0**-4}
 
 
 def graph_diff(
@@ -53,9 +58,8 @@ def twin_of(model: nn.Module, example: object = None, **options: Any) -> nn.Modu
 
 def assert_matches(twin: nn.Module, candidate: Callable[..., Any], inputs: object, layers: int = 1) -> None:
     parameter = next(twin.parameters())
-    error, allowed = (
-        compare(twin, candidate, inputs).relative_error,
-        tolerance(parameter.dtype, parameter.device, layers),
-    )
+    noises = [ROUNDING_NOISE[each.input_dtype] for each in twin.parameters() if isinstance(each, RoundingWeight)]
+    allowed = max([tolerance(parameter.dtype, parameter.device), *noises]) * layers**0.5
+    error = compare(twin, candidate, inputs).relative_error
     if not error <= allowed:
         raise AssertionError(f"the relative error against the twin is {error:.2e}; at most {allowed:.2e} is allowed")

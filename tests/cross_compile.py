@@ -5,6 +5,7 @@ Run as `python cross_compile.py 90`. It is a process of its own, since the other
 
 import itertools
 import sys
+from unittest.mock import patch
 
 import torch
 import triton
@@ -13,9 +14,13 @@ from triton.backends.compiler import GPUTarget
 from qcompile.formats.format import Format
 from qcompile.formats.packed import part_specs
 from qcompile.kernels import gpu, gpu_attention
+from qcompile.kernels.few_rows import few_rows_kernel
 from qcompile.kernels.fusion import Attention, Epilogue, Layer, Norm
-from qcompile.kernels.launch import Card
+from qcompile.kernels.launch import Card, Launch
+from qcompile.kernels.many_rows import many_rows_kernel
+from qcompile.kernels.portable import matmul_kernel
 
+NO_EPILOGUE = Epilogue()
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 CARDS = {
     80: Card(80, 108, 163 * 1024),
@@ -43,47 +48,58 @@ def parts_of(fmt):
     return [torch.empty(0, dtype=spec.dtype) for spec in part_specs(fmt).values()]
 
 
+def launches_of(card, x, layers, norm=None, epilogue=NO_EPILOGUE):
+    """What the op would launch on that card."""
+    seen = []
+    with patch.object(gpu, "card_of", lambda device: card), patch.object(Launch, "run", lambda self: seen.append(self)):
+        gpu.fused_linear(x, layers, norm, epilogue)
+    return seen
+
+
 def footprint(launch, fmt, dtype):
     """What a launch's shared memory depends on."""
-    if launch.kernel is gpu.few_rows_kernel:  # only the final sum over warps goes through shared memory
+    if launch.kernel is few_rows_kernel:  # only the final sum over warps goes through shared memory
         tile = launch.arguments[-3]
-        return launch.kernel, tile.rows.value, tile.strips.value, tile.warps.value
-    return launch.kernel, launch.arguments[-3:], fmt.bits, dtype.itemsize, fmt.group_size
+        return tile.rows.value, tile.strips.value, tile.warps.value
+    if launch.kernel is many_rows_kernel:  # its ring is sized to fit, which `test_cross_compile.py` checks for all
+        return launch.arguments[-2].rows.value, launch.arguments[-2].warps.value
+    if launch.kernel is matmul_kernel:
+        return launch.arguments[-3:], fmt.bits, dtype.itemsize
+    return ()
 
 
 def linears(card):
-    shapes = [(64, 96), (4096, 1000), (4096, 2048), (4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336)]
-    rows = [1, 2, 4, 8, 16, 17, 33, 65, 129, 255]
+    shapes = [(64, 96), (4096, 1001), (4096, 2048), (4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336)]
+    rows = [1, 2, 4, 8, 16, 17, 33, 65, 129, 255, 1000]
+    codings = [("int8", 32), ("int4", 128), ("w8a8", -1), ("fp8", -1), ("w4a8", 32)]
     distinct = {}
-    for dtype, bits, group_size, (N, K), M in itertools.product(DTYPES, [4, 8], [128, 32], shapes, rows):
-        fmt, x = Format(bits, N, K, group_size, "tiled"), torch.empty(M, 0, dtype=dtype)
-        launch = gpu.linear_launch(card, x, fmt, parts_of(fmt), x, torch.empty(M, N, dtype=dtype))
-        if K >= 2048 or launch.kernel is gpu.few_rows_kernel:
-            distinct.setdefault(footprint(launch, fmt, dtype), launch)
-        distinct.setdefault((launch.kernel, dtype, bits, group_size), launch)
+    for dtype, (scheme, group_size), (N, K), M in itertools.product(DTYPES, codings, shapes, rows):
+        fmt, x = Format.of(scheme, N, K, group_size, "tiled"), torch.empty(M, K, dtype=dtype)
+        if gpu.regime(card, x, fmt) != "scratch":
+            for launch in launches_of(card, x, [Layer(fmt, parts_of(fmt), x)]):
+                distinct.setdefault((launch.kernel, footprint(launch, fmt, dtype)), launch)
+                if K == 4096 and (launch.kernel is few_rows_kernel or M == 1000):
+                    distinct.setdefault((launch.kernel, (fmt.input_dtype and fmt.scheme) or (dtype, fmt.bits)), launch)
     return distinct.values()
 
 
-def gathers():
-    for bits, index in itertools.product([4, 8], [None, torch.empty(0, dtype=torch.int64)]):
-        fmt = Format(bits, 1000, 576, 64, "tiled")
-        yield gpu.gather_launch(torch.empty(3, 0).bfloat16(), index, fmt, parts_of(fmt), 2.0)
+def others(card):
+    x, y = torch.empty(1, 2**15), torch.empty(3, 64).bfloat16()
+    for scheme, index in itertools.product(["int4", "fp8"], [None, torch.empty(0, dtype=torch.int64)]):
+        fmt = Format.of(scheme, 1000, 576, -1, "tiled")
+        yield gpu.gather_launch(y, index, fmt, parts_of(fmt), 2.0)
+    yield gpu.norm_launch(card, y, x, Norm("layer", 1e-5, y, y), y)
+    yield gpu.epilogue_launch([y, y], Epilogue("silu", 0, y))
+    yield gpu.round_matrix_launch(y.T.contiguous().T.to(torch.int8), y, y)
 
 
 def fused_linears(card):
     fmt = Format(4, 14336, 4096, 128, "tiled")
-    for dtype, M, kind in [
-        (torch.bfloat16, 1, "rms"),
-        (torch.bfloat16, 4, "rms"),
-        (torch.half, 1, "layer"),
-        (torch.half, 8, None),
-    ]:
+    for dtype, M, kind in [(torch.bfloat16, 1, "rms"), (torch.half, 1, "layer"), (torch.half, 1000, None)]:
         x, y = torch.empty(M, fmt.K, dtype=dtype), torch.empty(M, fmt.N, dtype=dtype)
         layer, norm = Layer(fmt, parts_of(fmt), x), kind and Norm(kind, 1e-5, x, x if kind == "layer" else None)
-        yield gpu.few_rows_launch(card, x, [layer] * 2, [y], norm, Epilogue("gelu", 0, y))
-        yield gpu.few_rows_launch(card, x, [layer] * 3, [y] * 3, norm, Epilogue())
-    yield gpu.norm_launch(card, x, torch.empty(1, 2**15), Norm("layer", 1e-5, x, x), x)
-    yield gpu.epilogue_launch([y, y], Epilogue("silu", 0, y))
+        yield from launches_of(card, x, [layer] * 2, norm, Epilogue("gelu", 0, y))
+        yield from launches_of(card, x, [layer] * 3, norm)
 
 
 def attentions(card):
@@ -94,7 +110,7 @@ def attentions(card):
 
 
 def launches(card):
-    return itertools.chain(linears(card), gathers(), fused_linears(card), attentions(card))
+    return itertools.chain(linears(card), others(card), fused_linears(card), attentions(card))
 
 
 def compile_for(launch):

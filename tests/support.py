@@ -7,10 +7,12 @@ import torch
 from torch import nn
 
 import qcompile
-from qcompile.formats import transforms
-from qcompile.formats.format import Format
+from qcompile import ops
+from qcompile.formats import inputs, transforms
+from qcompile.formats.format import PER_ROW_SCHEMES, Format
 from qcompile.formats.packed import PackedWeight
-from qcompile.testing import assert_matches, graph_diff, twin_of
+from qcompile.kernels.fusion import Epilogue
+from qcompile.testing import assert_matches, graph_diff, tolerance, twin_of
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 KERNEL_DTYPES = [torch.float16, torch.float32] + [torch.bfloat16] * (DEVICE.type == "cuda")  # wrong in the interpreter
@@ -30,8 +32,8 @@ class Function(nn.Module):
             else:
                 setattr(self, name, member)
 
-    def forward(self, *inputs):
-        return self.body(self, *inputs)
+    def forward(self, *given):
+        return self.body(self, *given)
 
 
 def mlp(width=128, hidden=256):
@@ -69,6 +71,28 @@ def relative_error(found, expected):
     return float((found.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())
 
 
+def check_fused(x, formats, with_bias=False, norm=None, activation=None, gate=None, adds=False, repeats=1):
+    """`fused_linear` against the separate ops in float32, and against itself."""
+    weights, widths = [random_weight(fmt) for fmt in formats], [fmt.N for fmt in formats]
+    biases = [randn(N, dtype=x.dtype) for N in widths if with_bias]
+    residual = randn(*x.shape[:-1], widths[0] if gate is None else sum(widths) // 2, dtype=x.dtype) if adds else None
+    epilogue = Epilogue(activation, gate, residual)
+    named = epilogue._asdict() | (norm._asdict() if norm else {})
+    named["norm"] = named.pop("kind", None)
+    parts, texts = [part for weight in weights for part in weight.tensors], [fmt.text for fmt in formats]
+    runs = [ops.fused_linear(x, parts, texts, biases, **named) for _ in range(1 + repeats)]
+
+    rows = inputs.rounded(norm.apply(x.float()) if norm else x.float(), formats[0].input_dtype)
+    products = [rows @ weight.dequantize().T + (biases[i] if biases else 0) for i, weight in enumerate(weights)]
+    # Tensor cores sum e4m3 products in few bits, and a norm's last bit can tip an input to the next code.
+    coarse = formats[0].grid == "e4m3" or (norm and formats[0].input_dtype)
+    allowed = tolerance(torch.bfloat16 if coarse else x.dtype, "cuda", layers=1 + bool(norm) + 2 * bool(activation))
+    for exact, y, *again in zip(epilogue.apply(products), *runs, strict=True):
+        assert (y.shape, y.dtype, y.is_contiguous()) == (exact.shape, x.dtype, True)
+        assert relative_error(y, exact) < allowed
+        assert all(torch.equal(y, each) for each in again)
+
+
 def assert_diff(model, example, of, expected, **options):
     assert graph_diff(model, example, of, **options) == textwrap.dedent(expected).strip()
 
@@ -88,6 +112,10 @@ def formats(model):
     return {name: p.format.label for name, p in named if isinstance(p, qcompile.QuantizedWeight)}
 
 
+def scheme_format(scheme, N, K, group_size=128, layout="tiled"):
+    return Format.of(scheme, N, K, -1 if scheme in PER_ROW_SCHEMES else group_size, layout)
+
+
 def random_weight(fmt: Format, device=DEVICE) -> PackedWeight:
     """Every code, zero point and transform drawn at random, over its whole range."""
     top = 2**fmt.bits
@@ -95,6 +123,14 @@ def random_weight(fmt: Format, device=DEVICE) -> PackedWeight:
     scale = ((torch.rand(fmt.N, fmt.groups) + 0.5) / top).to(fmt.scale_dtype)
     zero_point = (torch.rand(fmt.N, fmt.groups) * top).to(fmt.zero_dtype)
     extra = {}
+    if fmt.grid == "e4m3":
+        codes, zero_point = torch.where(codes % 128 == 127, 0, codes), zero_point * 0  # those two are NaN
+    elif fmt.is_plain_bytes:
+        zero_point.fill_(128)
+    elif fmt.grid == "stepped":
+        extra["unit"] = torch.randint(8, 16, (fmt.N,)) / 2048
+        most = torch.minimum(128 // zero_point.int().clamp(min=1), 127 // (15 - zero_point.int()).clamp(min=1))
+        scale = ((torch.rand(most.shape) * most).floor().add(1) * extra["unit"][:, None]).bfloat16()
     for name, spec in transforms.specs(fmt).items():
         if name == "permutation":
             extra[name] = torch.randperm(fmt.K, dtype=torch.int32)

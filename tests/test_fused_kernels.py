@@ -12,30 +12,13 @@ from hypothesis import strategies as st
 from qcompile import ops
 from qcompile.formats.format import Format
 from qcompile.kernels import dispatch
-from qcompile.kernels.fusion import ACTIVATIONS, Attention, Epilogue, Norm
+from qcompile.kernels.fusion import ACTIVATIONS, Attention, Norm
 from qcompile.testing import tolerance
-from support import DEVICE, KERNEL_DTYPES, randn, random_weight, relative_error
+from support import DEVICE, KERNEL_DTYPES, check_fused, randn, random_weight, relative_error
 
 
-def check_fused(x, widths, bits=4, group_size=128, with_bias=False, norm=None, activation=None, gate=None, adds=False):
-    K = x.shape[-1]
-    weights = [random_weight(Format(bits, N, K, group_size, "tiled")) for N in widths]
-    biases = [randn(N, dtype=x.dtype) for N in widths if with_bias]
-    residual = randn(*x.shape[:-1], widths[0] if gate is None else sum(widths) // 2, dtype=x.dtype) if adds else None
-    epilogue = Epilogue(activation, gate, residual)
-    named = epilogue._asdict() | (norm._asdict() if norm else {})
-    named["norm"] = named.pop("kind", None)
-
-    def run():
-        parts = [part for weight in weights for part in weight.tensors]
-        return ops.fused_linear(x, parts, [weight.format.text for weight in weights], biases, **named)
-
-    normed = norm.apply(x.float()) if norm else x.float()
-    products = [normed @ weight.dequantize().T + (biases[i] if biases else 0) for i, weight in enumerate(weights)]
-    for y, again, exact in zip(run(), run(), epilogue.apply(products), strict=True):
-        assert (y.shape, y.dtype, y.is_contiguous()) == (exact.shape, x.dtype, True)
-        assert relative_error(y, exact) < tolerance(x.dtype, "cuda", layers=1 + bool(norm) + 2 * bool(activation))
-        assert torch.equal(y, again)
+def check_int(x, widths, bits=4, group_size=128, *arguments, **named):
+    check_fused(x, [Format(bits, N, x.shape[-1], group_size, "tiled") for N in widths], *arguments, **named)
 
 
 @settings(max_examples=60)
@@ -60,13 +43,13 @@ def test_fused_linear_matches_the_separate_ops_at_awkward_sizes(data):
         ([2 * N], {"activation": activation, "gate": pick(0, 1), "adds": True}),
         ([N], {"activation": pick(None, activation), "adds": pick(True, False)}),
     )
-    check_fused(x, widths, pick(4, 8), pick(32, 64, 128, -1), pick(True, False), pick(None, *norms), **epilogue)
+    check_int(x, widths, pick(4, 8), pick(32, 64, 128, -1), pick(True, False), pick(None, *norms), **epilogue)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("rows", [1, 17])
 def test_each_activation_is_the_function_of_its_name(activation, rows):
-    check_fused(randn(rows, 64), [256], activation=activation)  # float32 tells the two GELUs apart
+    check_int(randn(rows, 64), [256], activation=activation)  # float32 tells the two GELUs apart
 
 
 @pytest.mark.gpu
@@ -74,19 +57,19 @@ def test_each_activation_is_the_function_of_its_name(activation, rows):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_fused_linear_matches_the_separate_ops_at_real_sizes(rows, dtype):
     x, norm = randn(rows, 3584, dtype=dtype), Norm("rms", 1e-5, randn(3584, dtype=dtype) / 8)
-    check_fused(x, [3584, 512, 512], with_bias=True, norm=norm)
-    check_fused(x, [18944, 18944], norm=norm, activation="silu", gate=0)
-    check_fused(randn(rows, 18944, dtype=dtype), [3584], adds=True)
+    check_int(x, [3584, 512, 512], with_bias=True, norm=norm)
+    check_int(x, [18944, 18944], norm=norm, activation="silu", gate=0)
+    check_int(randn(rows, 18944, dtype=dtype), [3584], adds=True)
 
 
 @pytest.mark.parametrize(("size", "gain"), [(2e4, 8.0), (1e-4, 1e-2), (0.0, 1.0)])
 def test_a_float16_norm_is_right_where_input_times_gain_is_out_of_range(size, gain):
     x = (randn(1, 256).clamp(-3, 3) * size).half()
-    check_fused(x, [64], with_bias=not size, norm=Norm("rms", 1e-12, torch.full_like(x[0], gain)))
+    check_int(x, [64], with_bias=not size, norm=Norm("rms", 1e-12, torch.full_like(x[0], gain)))
 
 
 def test_a_layer_norm_of_a_row_far_from_zero_keeps_its_precision():
-    check_fused((randn(1, 256) + 300).half(), [64], norm=Norm("layer", 1e-5))
+    check_int((randn(1, 256) + 300).half(), [64], norm=Norm("layer", 1e-5))
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from qcompile import ops
 from qcompile.formats.format import Format
+from qcompile.formats.inputs import rounded
 from qcompile.formats.packed import PackedWeight
 from qcompile.kernels import gpu
-from qcompile.kernels.launch import card_of
 from qcompile.quantizers.rounding import round_to_nearest
 from qcompile.testing import tolerance
-from support import DEVICE, KERNEL_DTYPES, random_weight, relative_error
+from support import DEVICE, KERNEL_DTYPES, random_weight, relative_error, scheme_format
 
 CPU = torch.device("cpu")
 PLACES = {"tiled": DEVICE, "cpu": CPU, "canonical": CPU}
@@ -175,25 +175,29 @@ def test_an_index_out_of_range_fails_as_in_torch_on_the_gpu(index):
     assert "device-side assert" in result.stderr
 
 
-@pytest.mark.parametrize("rows", [1, 3, 8, 21])
-@pytest.mark.parametrize(("bits", "N", "K", "group_size"), [(4, 37, 333, 32), (8, 70, 1100, 128)])
-def test_kernels_stay_inside_guard_bands(rows, bits, N, K, group_size):
-    """A read past a float buffer would meet NaN, and a write past the output would replace one."""
+@pytest.mark.parametrize("rows", [1, 3, 8, 21, 130])
+@pytest.mark.parametrize(
+    ("scheme", "N", "K", "group_size"),
+    [("int4", 37, 333, 32), ("int8", 70, 1112, 128), ("w4a8", 37, 1100, 64), ("fp8", 37, 333, -1)],
+)
+def test_kernels_stay_inside_guard_bands(rows, scheme, N, K, group_size, monkeypatch):
+    """A read past a float buffer would meet NaN, and a write past any buffer would change its band."""
+    buffers = []
 
     def banded(tensor):
-        band = tensor.new_full((4096,), torch.nan if tensor.is_floating_point() else 255)
-        return torch.cat([band, tensor.flatten(), band])
+        band = torch.full((4096,), 255, dtype=torch.uint8, device=DEVICE)
+        buffers.append(torch.cat([band, tensor.flatten().view(torch.uint8), band]))
+        return buffers[-1][4096:-4096].view(tensor.dtype).view(tensor.shape)
 
-    def inside(buffer, like):
-        return buffer[4096:-4096].view(like.shape)
-
-    weight = random_weight(Format(bits, N, K, group_size, "tiled"))
-    x, bias, y = (torch.randn(shape, device=DEVICE).half() for shape in [(rows, K), (N,), (rows, N)])
-    x_, bias_, *parts = (inside(banded(tensor), tensor) for tensor in (x, bias, *weight.tensors))
-    output = banded(y)
-    gpu.linear_launch(card_of(DEVICE), x_, weight.format, parts, bias_, inside(output, y)).run()
-    assert relative_error(inside(output, y), x.float() @ weight.dequantize().T + bias) < allowed(x.dtype, "tiled")
-    assert output.isnan().sum() == 2 * 4096
+    weight = random_weight(scheme_format(scheme, N, K, group_size))
+    x, bias = (torch.randn(shape, device=DEVICE).half() for shape in [(rows, K), (N,)])
+    exact = rounded(x.float(), weight.format.input_dtype) @ weight.dequantize().T + bias
+    empty = torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *given, **named: banded(empty(*given, **named)))
+    y = gpu.linear(banded(x), weight.format, list(map(banded, weight.tensors)), banded(bias))
+    assert relative_error(y, exact) < allowed(torch.bfloat16 if scheme == "fp8" else x.dtype, "tiled")
+    assert len(buffers) > len(weight.tensors) + 2
+    assert all((buffer[:4096] == 255).all() and (buffer[-4096:] == 255).all() for buffer in buffers)
 
 
 @pytest.mark.gpu

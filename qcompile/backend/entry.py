@@ -19,7 +19,7 @@ from qcompile.backend import frames
 from qcompile.backend.binder import Binder, Binding, verdict
 from qcompile.backend.decode_steps import Replayer, makes_a_cache
 from qcompile.backend.retrace import retrace
-from qcompile.options import SCHEMES, Options
+from qcompile.options import Options
 from qcompile.plan import Program
 from qcompile.plan.inventory import Slot, Weight, all_names, take_inventory
 from qcompile.plan.program import aten, value
@@ -61,7 +61,7 @@ def _report(program: Program) -> None:
         log.info("%s stays float: %s", slot.names[0], program.left[slot])
     packed = [w.tensor.format for w in program.inventory.values() if isinstance(w.tensor, QuantizedWeight)]
     scheme = program.options.scheme
-    if packed and scheme and all(fmt.bits != SCHEMES[scheme] for fmt in packed):
+    if packed and scheme and all(fmt.scheme != scheme for fmt in packed):
         warnings.warn(f"qcompile: weights that are already quantized keep their format, not {scheme}", stacklevel=1)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from qcompile.options import DEFAULT_SCHEME, SCHEMES, Options
+from qcompile.formats.format import SCHEMES
+from qcompile.options import DEFAULT_SCHEME, Options
 
 
 def _device(text: str) -> torch.device:

@@ -8,6 +8,8 @@ its input twice: `(code - zero) * s = (high - zero // 16) * 16 s + (low - zero %
     table   bfloat16 [blocks, N padded to 64, 2]                       scale and offset
 
 The table loses nothing of bfloat16 scales and integer zero points. Other kinds are also kept as they came.
+
+Codes that are multiplied as they are need none of this. They are int8 `[N, K padded]`, less their zero point.
 """
 
 import functools
@@ -36,6 +38,8 @@ def _table_is_exact(fmt: Format) -> bool:
 
 
 def specs(fmt: Format) -> dict[str, PartSpec]:
+    if fmt.is_plain_bytes:
+        return canonical.specs(fmt) | {"codes": PartSpec((fmt.N, padded_width(fmt)), torch.int8)}
     rows, columns = round_up(fmt.N, BAND_ROWS), fmt.bits // 4 * padded_width(fmt)
     packed = {
         "codes": PartSpec((rows, columns // 2), torch.uint8),
@@ -47,6 +51,9 @@ def specs(fmt: Format) -> dict[str, PartSpec]:
 
 
 def pack(fmt: Format, codes: Tensor, scale: Tensor, zero_point: Tensor) -> dict[str, Tensor]:
+    if fmt.is_plain_bytes:
+        signed = pad_to(codes - zero_point, len(codes), padded_width(fmt)).view(torch.int8)
+        return {"codes": signed, "scale": scale, "zero_point": zero_point}
     rows, width = round_up(len(codes), BAND_ROWS), padded_width(fmt)
     group = torch.arange(0, width, block_width(fmt), device=codes.device) // fmt.group_width
     nibbles = pad_to(codes, rows, width)
@@ -71,7 +78,32 @@ def _interleaving() -> tuple[int, list[int]]:
     return band, places[:band, 0].tolist()
 
 
+def _zero_points(step: Tensor, offset: Tensor) -> Tensor:
+    return 8 - (offset / step).nan_to_num(0.0)
+
+
+def decode_transposed(fmt: Format, codes: Tensor, table: Tensor, rows: slice, dtype: torch.dtype) -> Tensor:
+    """Whole bands of the core, as `[K padded, rows]`, which is how their nibbles lie."""
+    band, places = _interleaving()
+    planes, width = fmt.bits // 4, padded_width(fmt)
+    pairs = codes[rows].view(-1, planes, width, band // 2).permute(1, 2, 0, 3).contiguous()
+    low, high = pairs & 15, pairs >> 4
+    if planes == 2:
+        low, high = low[0] << 4 | low[1], high[0] << 4 | high[1]
+    nibbles = torch.stack([low, high], -1) if places[1] == 1 else torch.cat([low, high], -1)
+    step, offset = table[:, rows].float().unflatten(0, (planes, -1))[:, :, None].unbind(-1)
+    zero = _zero_points(step, offset)
+    zero = zero.round_() if fmt.zero_dtype == torch.uint8 else zero
+    zero = zero[0] if planes == 1 else 16 * zero[0] + zero[1]
+    exact = dtype if fmt.zero_dtype == torch.uint8 else torch.float32
+    values = nibbles.view(len(zero), block_width(fmt), -1).to(exact)
+    return values.sub_(zero.to(exact)).mul_(step[-1].to(exact)).flatten(0, 1).to(dtype)
+
+
 def unpack(fmt: Format, parts: dict[str, Tensor], rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if fmt.is_plain_bytes:
+        zero_point = parts["zero_point"][rows]
+        return parts["codes"][rows, : fmt.K].view(torch.uint8) + zero_point, parts["scale"][rows], zero_point
     band, places = _interleaving()
     place = rows.new_tensor(places)[rows % band]
     width = padded_width(fmt)
@@ -83,5 +115,5 @@ def unpack(fmt: Format, parts: dict[str, Tensor], rows: Tensor) -> tuple[Tensor,
         return codes[:, : fmt.K], parts["scale"][rows], parts["zero_point"][rows]
     table = parts["table"][:, rows].unflatten(0, (fmt.bits // 4, -1))[:, :: fmt.group_width // block_width(fmt)]
     step, offset = table.float().transpose(1, 2).unbind(-1)  # [plane, row, group]
-    zero = (8 - (offset / step).nan_to_num(0.0).round()).to(torch.uint8)
+    zero = _zero_points(step, offset).round().to(torch.uint8)
     return codes[:, : fmt.K], step[-1].bfloat16(), zero[0] << 4 | zero[1] if fmt.bits == 8 else zero[0]

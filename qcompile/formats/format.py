@@ -5,6 +5,14 @@ A weight `W` has `N` outputs and `K` inputs. Its core is a matrix of affine code
     C[n, k] = (code[n, k] - zero_point[n, k // group_size]) * scale[n, k // group_size]
 
 and `transforms.py` says how the optional transforms on either side make `W` of `C`.
+
+A *grid* other than "affine" restricts the core so that tensor cores can multiply it in 8 bits. Such a weight rounds its
+inputs too, as `inputs.py` says.
+
+    symmetric   one float32 scale to a row, and the zero point 128
+    global      the same, with one scale for all rows
+    e4m3        one float32 scale to a row, and the zero point 0; a code stands for the e4m3 number with its bits
+    stepped     4 bits. A scale is a whole number of its row's `unit`; `C / unit` fits an int8, for code 0 too
 """
 
 import functools
@@ -17,7 +25,17 @@ import torch
 from qcompile.formats.bits import ceil_div, round_up
 
 LayoutName = Literal["canonical", "tiled", "cpu"]
+Grid = Literal["affine", "symmetric", "global", "e4m3", "stepped"]
 
+SCHEMES: dict[str, tuple[int, Grid]] = {
+    "int4": (4, "affine"),
+    "int8": (8, "affine"),
+    "w8a8": (8, "symmetric"),
+    "w8a8-global": (8, "global"),
+    "fp8": (8, "e4m3"),
+    "w4a8": (4, "stepped"),
+}
+PER_ROW_SCHEMES = ("w8a8", "w8a8-global", "fp8")
 PER_ROW = -1
 GROUP_MULTIPLE = 32
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -55,11 +73,19 @@ class Format:
     row_scaled: bool = False
     input_rotation: int = 0  # the order of the rotation's stored factor, or 0 for no rotation
     output_rotation: int = 0
+    grid: Grid = "affine"
 
     def __post_init__(self) -> None:
         check_group_size(self.group_size)
         if self.bits not in (4, 8):
             raise ValueError(f"codes have 4 or 8 bits; got {self.bits}")
+        if (self.bits, self.grid) not in SCHEMES.values():
+            raise ValueError(f"no scheme has {self.bits}-bit codes on the grid {self.grid!r}")
+        if self.is_plain_bytes and self.group_size != PER_ROW:
+            raise ValueError(f"{self.scheme} has one scale to a row, so its group_size is -1; got {self.group_size}")
+        scales = torch.float32 if self.is_plain_bytes else torch.bfloat16
+        if self.input_dtype and (self.scale_dtype, self.zero_dtype) != (scales, torch.uint8):
+            raise ValueError(f"{self.scheme} has {dtype_name(scales)} scales and uint8 zero points")
         if self.N < 1 or self.K < 1:
             raise ValueError(f"a weight needs at least one row and one column; got {self.N} x {self.K}")
         if self.scale_dtype not in FLOAT_DTYPES:
@@ -69,6 +95,26 @@ class Format:
         for side, width, order in (("input", self.K, self.input_rotation), ("output", self.N, self.output_rotation)):
             if order and (width % order or (width // order).bit_count() != 1):
                 raise ValueError(f"{side}_rotation: {width} is not a power of two times the factor's order, {order}")
+
+    @staticmethod
+    def of(scheme: str, N: int, K: int, group_size: int, layout: LayoutName = "canonical") -> "Format":
+        bits, grid = SCHEMES[scheme]
+        scales = torch.float32 if scheme in PER_ROW_SCHEMES else torch.bfloat16
+        return Format(bits, N, K, group_size, layout, scales, grid=grid)
+
+    @functools.cached_property
+    def scheme(self) -> str:
+        return next(name for name, coding in SCHEMES.items() if coding == (self.bits, self.grid))
+
+    @property
+    def is_plain_bytes(self) -> bool:
+        """Whether the codes are multiplied as they are, and scaled afterwards."""
+        return self.scheme in PER_ROW_SCHEMES
+
+    @property
+    def input_dtype(self) -> torch.dtype | None:
+        """What each row of the input is rounded to."""
+        return None if self.grid == "affine" else torch.float8_e4m3fn if self.grid == "e4m3" else torch.int8
 
     @property
     def group_width(self) -> int:
@@ -83,7 +129,7 @@ class Format:
     def label(self) -> str:
         """The short name in reports and diffs, the same on every device."""
         grouping = "row" if self.group_size == PER_ROW else f"g{self.group_size}"
-        return f"int{self.bits}/{grouping}"
+        return self.scheme if self.is_plain_bytes else f"{self.scheme}/{grouping}"
 
     @functools.cached_property
     def text(self) -> str:

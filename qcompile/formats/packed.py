@@ -22,10 +22,14 @@ def resident_layout(device: torch.device) -> LayoutName:
     return "tiled" if device.type == "cuda" else "cpu" if device.type == "cpu" else "canonical"
 
 
+def _specs_of_no_layout(fmt: Format) -> dict[str, PartSpec]:
+    return ({"unit": PartSpec((fmt.N,), torch.float32)} if fmt.grid == "stepped" else {}) | transforms.specs(fmt)
+
+
 @functools.cache
 def part_specs(fmt: Format) -> dict[str, PartSpec]:
     """Every part of a format, in the order in which ops take them."""
-    return LAYOUTS[fmt.layout].specs(fmt) | transforms.specs(fmt)
+    return LAYOUTS[fmt.layout].specs(fmt) | _specs_of_no_layout(fmt)
 
 
 def split_parts(parts: Sequence[Any], formats: Sequence[str]) -> Iterator[tuple[Format, list[Any]]]:
@@ -67,6 +71,7 @@ def row_runs(fmt: Format) -> Iterator[slice]:
 
 def affine_values(fmt: Format, codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     group = torch.arange(fmt.K, device=codes.device) // fmt.group_width
+    codes = codes.view(torch.float8_e4m3fn) if fmt.grid == "e4m3" else codes
     return (codes.float() - zero_point.float()[:, group]) * scale.float()[:, group]
 
 
@@ -85,7 +90,7 @@ class PackedWeight:
 
     @staticmethod
     def build(fmt: Format, device: torch.device, affine: Callable[[slice], Affine], **extra: Tensor) -> "PackedWeight":
-        """Packs what `affine` gives for each run of rows. `extra` holds the transforms' parts."""
+        """Packs what `affine` gives for each run of rows. `extra` holds the parts that no layout arranges."""
         layout = LAYOUTS[fmt.layout]
         specs = layout.specs(fmt)
         parts = {name: torch.empty(spec.shape, dtype=spec.dtype, device=device) for name, spec in specs.items()}
@@ -122,7 +127,7 @@ class PackedWeight:
         if fmt == self.format:
             return PackedWeight(fmt, {name: part.to(device) for name, part in self.parts.items()}).settled()
         return PackedWeight.build(
-            fmt, device, self.affine, **{name: self.parts[name] for name in transforms.specs(fmt)}
+            fmt, device, self.affine, **{name: self.parts[name] for name in _specs_of_no_layout(fmt)}
         )
 
     def clone(self) -> "PackedWeight":

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from qcompile.formats.format import FLOAT_DTYPES, PER_ROW, Format, dtype_name
+from qcompile.formats.format import FLOAT_DTYPES, PER_ROW, PER_ROW_SCHEMES, Format, dtype_name
 from qcompile.formats.packed import resident_layout
-from qcompile.options import DEFAULT_SCHEME, SCHEMES, Options, matches
+from qcompile.options import DEFAULT_SCHEME, Choice, Options, matches
 from qcompile.plan.inventory import Slot, Weight
 from qcompile.plan.program import Program, Recipe
 from qcompile.plan.uses import Use, find_uses, is_declared_table
@@ -68,11 +68,11 @@ def _decide(weight: Weight, slot: Slot, uses: list[Use], options: Options) -> Re
     override = options.override(slot.names)
     if override is None and (objection := _objection(slot, roles, N, K)):
         return objection
-    scheme = TABLE_SCHEME if roles & {"table", "head"} else options.scheme or DEFAULT_SCHEME
-    group_size = options.group_size or default_group_size(K)
-    if override is not None:
-        scheme, group_size = override.scheme or scheme, override.group_size or group_size
-    fmt = Format(SCHEMES[scheme], N, K, PER_ROW if group_size > K else group_size, resident_layout(tensor.device))
+    default = TABLE_SCHEME if roles & {"table", "head"} else options.scheme or DEFAULT_SCHEME
+    asked = Choice(override.scheme or default, override.group_size) if override else Choice(default)
+    scheme, group_size = asked.scheme or default, asked.group_size or options.group_size or default_group_size(K)
+    per_row = group_size > K or scheme in PER_ROW_SCHEMES
+    fmt = Format.of(scheme, N, K, PER_ROW if per_row else group_size, resident_layout(tensor.device))
     return Recipe(weight, fmt, transposed, slot.names[0])
 
 

@@ -1,0 +1,56 @@
+"""The launches of the kernels that multiply nothing: gathers, norms, epilogues and rounding."""
+
+import torch
+from torch import Tensor
+
+from qcompile.formats.bits import ceil_div
+from qcompile.formats.format import Format
+from qcompile.kernels.elementwise import epilogue_kernel, norm_kernel
+from qcompile.kernels.fusion import Epilogue, Norm
+from qcompile.kernels.launch import Card, Launch
+from qcompile.kernels.portable import gather_kernel
+from qcompile.kernels.rounding import round_matrix_kernel, round_rows_kernel
+from qcompile.kernels.tiles import power_of_two
+
+
+def gather_launch(y: Tensor, index: Tensor | None, fmt: Format, parts: list[Tensor], scale: Tensor | float) -> Launch:
+    rows, columns = 16, 256
+    factor = (scale, 1.0) if isinstance(scale, Tensor) else (None, scale)
+    coding = (fmt.bits, fmt.group_width, fmt.grid == "e4m3")
+    return Launch(
+        gather_kernel,
+        (ceil_div(len(y), rows) * ceil_div(fmt.K, columns),),
+        (y, index, *parts[:3], len(y), *factor, fmt.N, fmt.K, *coding, rows, columns),
+        {"debug": index is not None, "sanitize_overflow": False},  # `debug` keeps the check of the index
+    )
+
+
+def _row_launch(card: Card, kernel: object, x: Tensor, *arguments: object) -> Launch:
+    block = max(power_of_two(x.shape[1]), 16)
+    warps = min(max(block // 512, 1), 16)
+    return Launch(kernel, (len(x),), (*arguments, block, card.chains), {"num_warps": warps, "launch_pdl": card.chains})
+
+
+def norm_launch(card: Card, y: Tensor, x: Tensor, norm: Norm, residual: Tensor | None) -> Launch:
+    kind, eps, gain, shift, plus_one = norm
+    return _row_launch(card, norm_kernel, x, y, x, gain, shift, residual, eps, x.shape[1], kind, plus_one)
+
+
+def round_rows_launch(
+    card: Card, y: Tensor, unit: Tensor | None, x: Tensor, norm: Norm | None, dtype: torch.dtype
+) -> Launch:
+    kind, eps, gain, shift, plus_one = norm or (None, 0.0, None, None, False)
+    settings = (eps, x.shape[1], kind, plus_one, dtype.is_floating_point)
+    return _row_launch(card, round_rows_kernel, x, y, unit, x, gain, shift, *settings)
+
+
+def round_matrix_launch(y: Tensor, x: Tensor, peak: Tensor) -> Launch:
+    block, (N, K) = 64, x.shape
+    grid = (ceil_div(N, block) * ceil_div(K, block),)
+    return Launch(round_matrix_kernel, grid, (y, x, peak, N, K, y.stride(), x.stride(), block), {})
+
+
+def epilogue_launch(ys: list[Tensor], epilogue: Epilogue) -> Launch:
+    block, count, other = 2048, ys[0].numel(), None if epilogue.gate is None else ys[1]
+    arguments = (ys[0], other, epilogue.residual, count, epilogue.activation, block)
+    return Launch(epilogue_kernel, (ceil_div(count, block),), arguments, {})

@@ -1,0 +1,120 @@
+"""The launches of each product kernel. With a gate, `layers` is the activated one and then the other."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from qcompile.formats.bits import ceil_div
+from qcompile.formats.format import Format
+from qcompile.formats.tiled import TILE_ROWS
+from qcompile.kernels.few_rows import few_rows_kernel
+from qcompile.kernels.fusion import Epilogue, Layer, Norm
+from qcompile.kernels.launch import Card, Launch, constants
+from qcompile.kernels.many_rows import many_rows_kernel, sum_splits_kernel
+from qcompile.kernels.portable import matmul_kernel
+from qcompile.kernels.tiles import Coding, Shape, few_rows_tile, many_rows_tile, matmul_tile, power_of_two
+
+
+class Job(NamedTuple):
+    """What a tuned kernel computes. The many-rows kernel reads the first two fields."""
+
+    sides: int  # weights to an output: 2 with a gate
+    activation: str | None
+    widths: tuple[int, ...] = ()  # of each output
+    norm: str | None = None
+    late_norm: bool = False
+    plus_one: bool = False
+    padded: int = 0  # K as a power of two
+    starts: tuple[int, ...] = ()  # each output's first block
+
+
+def _is_late(x: Tensor, norm: Norm) -> bool:
+    in_bfloat16 = all(tensor is None or tensor.dtype == torch.bfloat16 for tensor in (x, norm.gain))
+    return norm.kind == "rms" and norm.shift is None and in_bfloat16
+
+
+def takes_norm(x: Tensor, norm: Norm) -> bool:
+    """Whether the few-rows kernel applies this norm. Every block repeats that work, which pays only for few inputs."""
+    return len(x) <= 4 if _is_late(x, norm) else len(x) == 1 and x.shape[1] <= 8192
+
+
+def _parts(layers: list[Layer], index: int) -> tuple[Tensor, ...]:
+    return tuple(layer.parts[index] for layer in layers)
+
+
+def _biases(layers: list[Layer]) -> tuple[Tensor | None, ...] | None:
+    return None if layers[0].bias is None else tuple(layer.bias for layer in layers)
+
+
+@functools.lru_cache(maxsize=4096)
+def _few_rows_plan(card: Card, fmt: Format, M: int, input_bytes: int, job: Job) -> Launch:
+    """A launch that lacks only its leading arguments."""
+    shape = Shape.of(fmt)
+    tile = few_rows_tile(M, sum(job.widths) * job.sides, shape, input_bytes, job.sides)
+    blocks = (ceil_div(N, TILE_ROWS * tile.strips // job.sides) for N in job.widths)
+    *starts, count = itertools.accumulate(blocks, initial=0)
+    job = job._replace(padded=max(power_of_two(fmt.K), 16), starts=tuple(starts))
+    return Launch(
+        few_rows_kernel,
+        (count, ceil_div(M, tile.rows)),
+        (M, constants(shape), constants(tile), constants(job), card.chains),
+        {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": card.chains},
+    )
+
+
+def few_rows_launch(
+    card: Card, x: Tensor, layers: list[Layer], ys: list[Tensor], norm: Norm | None, epilogue: Epilogue
+) -> Launch:
+    kind, eps, gain, shift, plus_one = norm or (None, 0.0, None, None, False)
+    late = norm is not None and _is_late(x, norm)
+    job = Job(len(layers) // len(ys), epilogue.activation, tuple(y.shape[1] for y in ys), kind, late, plus_one)
+    plan = _few_rows_plan(card, layers[0].format, len(x), x.itemsize, job)
+    tensors = (x, *(_parts(layers, i) for i in range(3)), _biases(layers), tuple(ys), gain, shift, epilogue.residual)
+    return plan._replace(arguments=(*tensors, eps, *plan.arguments))
+
+
+def many_rows_launches(
+    card: Card, x: Tensor, unit: Tensor | None, layers: list[Layer], ys: list[Tensor], epilogue: Epilogue
+) -> list[Launch]:
+    """`x` holds 16-bit values, or 8-bit codes with each row's `unit`. Its rows start at multiples of 16 bytes."""
+    fmt, M, widths = layers[0].format, len(x), tuple(y.shape[1] for y in ys)
+    coding, job = Coding.of(fmt, x.itemsize), Job(len(layers) // len(ys), epilogue.activation)
+    tile, splits = many_rows_tile(card, M, widths, fmt.K, coding, job.sides)
+    band, blocks = TILE_ROWS * tile.warps, tile.blocks(widths, job.sides)
+    source: Tensor | TensorDescriptor = x
+    if tile.hopper:
+        source = TensorDescriptor.from_tensor(x, [tile.rows, coding.slice], NVMMASharedLayout(128, 8 * x.itemsize))
+    units = None if unit is None else _parts(layers, 1 if fmt.is_plain_bytes else 3)
+    partials = None if splits == 1 else x.new_empty(blocks * tile.bands * splits * M * band, dtype=torch.float32)
+    outputs = (_biases(layers), tuple(ys), epilogue.residual, widths, M)
+    # A kernel that leaves partial sums has no epilogue, so one compiled copy serves them all.
+    own = (None, None, None, widths, M, job._replace(activation=None)) if splits > 1 else (*outputs, job)
+    weights = (*(_parts(layers, i) for i in range(3)), units)
+    settings = (constants(own[-1]), constants(coding), constants(tile), card.chains)
+    product = Launch(
+        many_rows_kernel,
+        (blocks * ceil_div(M, tile.rows), splits),
+        (*weights, source, unit, partials, *own[:-1], fmt.K, x.shape[1], *settings),
+        {"num_warps": tile.warps, "launch_pdl": card.chains},
+    )
+    if splits == 1:
+        return [product]
+    grid = (blocks * tile.bands // job.sides, ceil_div(M * band, 512))
+    arguments = (partials, *outputs, splits, constants(job), band, tile.bands // job.sides, card.chains)
+    return [product, Launch(sum_splits_kernel, grid, arguments, {"launch_pdl": card.chains})]
+
+
+def matmul_launch(x: Tensor, layer: Layer, y: Tensor) -> Launch:
+    (fmt, parts, bias), tile = layer, matmul_tile(len(x), x.itemsize)
+    coding = (fmt.bits, fmt.group_width, fmt.grid == "e4m3")
+    return Launch(
+        matmul_kernel,
+        (ceil_div(len(x), tile.M) * ceil_div(fmt.N, tile.N),),
+        (x, *parts[:3], bias, y, len(x), fmt.N, fmt.K, *coding, tile.M, tile.N, tile.K),
+        {"num_warps": tile.warps, "num_stages": tile.stages},
+    )

@@ -1,0 +1,50 @@
+"""The float weights of a dequantized twin. Where the quantized weight rounds its inputs, so does its twin."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qcompile.formats.inputs import rounded
+from qcompile.weight import QuantizedWeight
+
+# Each product's name for its input, and that argument's place. The weight comes next.
+PRODUCTS: dict[Any, tuple[str, int]] = {
+    **dict.fromkeys([F.linear, torch.matmul, torch.mm, Tensor.matmul, Tensor.mm], ("input", 0)),
+    **dict.fromkeys([torch.addmm, Tensor.addmm], ("mat1", 1)),
+}
+VIEWS = {Tensor.t, Tensor.T.__get__, Tensor.mT.__get__, Tensor.transpose, Tensor.permute}  # type: ignore[attr-defined]
+
+
+class RoundingWeight(nn.Parameter):
+    """Rounds each row that it multiplies to `input_dtype`. Gradients pass straight through the rounding."""
+
+    input_dtype: torch.dtype
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = list(args), dict(kwargs or {})
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in PRODUCTS:
+                name, place = PRODUCTS[func]
+                holder, key = (kwargs, name) if name in kwargs else (args, place)
+                x = holder[key]
+                if not isinstance(x, RoundingWeight):
+                    holder[key] = rounded(x.detach(), cls.input_dtype) + (x - x.detach())
+            result = func(*args, **kwargs)
+            return result.as_subclass(cls) if func in VIEWS else result
+
+
+class RoundsToInt8(RoundingWeight):
+    input_dtype = torch.int8
+
+
+class RoundsToFp8(RoundingWeight):
+    input_dtype = torch.float8_e4m3fn
+
+
+def twin_weight(weight: QuantizedWeight) -> nn.Parameter:
+    kinds = {kind.input_dtype: kind for kind in (RoundsToInt8, RoundsToFp8)}
+    dtype = weight.format.input_dtype
+    return (nn.Parameter if dtype is None else kinds[dtype])(weight.dequantize(), requires_grad=False)

@@ -1,0 +1,62 @@
+"""One differential test for every product kernel: each scheme, at seeded row counts, shapes, dtypes and epilogues."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from qcompile.kernels import gpu
+from qcompile.kernels.fusion import Norm
+from qcompile.kernels.launch import card_of
+from support import DEVICE, KERNEL_DTYPES, check_fused, randn, scheme_format
+
+SCHEMES = ["int4", "int8", "w8a8", "fp8", "w4a8"]
+
+
+def check_drawn(scheme, rows, seed, widths, depths):
+    pick = random.Random(f"{scheme} {rows} {seed}").choice
+    K, N, group_size = pick(depths), pick(widths), pick([32, 64, 96, 128, 128, 256, -1])
+    dtype = pick([each for each in KERNEL_DTYPES if each.itemsize == 2] * 2 + [torch.float32])
+    outputs, epilogue = pick(
+        [
+            ([N], {}),
+            ([N], {"activation": "gelu", "adds": True}),
+            ([N, 33, 272], {}),
+            ([N, N], {"activation": "silu", "gate": pick([0, 1])}),
+            ([N // 16 * 32], {"activation": "silu", "gate": 0, "adds": True}),
+        ]
+    )
+    formats = [scheme_format(scheme, width, K, group_size) for width in outputs]
+    if scheme.startswith("int") and pick([True, False, False]):
+        tables = {"scale_dtype": pick([torch.float16, torch.float32]), "zero_dtype": pick([torch.uint8, torch.float16])}
+        formats = [replace(fmt, **tables) for fmt in formats]
+    norm = pick([None, Norm("rms", 1e-5, randn(K, dtype=dtype))])
+    x = randn(rows, K, dtype=dtype) / K**0.5
+    check_fused(x, formats, pick([True, False]), norm, **epilogue, repeats=20 if x.is_cuda else 0)
+
+
+@pytest.mark.parametrize("rows", [2, 19])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_scheme_matches_the_reference(scheme, rows):
+    check_drawn(scheme, rows, 0, [47, 64], [100, 264])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("rows", [3, 9, 17, 33, 64, 129, 700, 2200])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_regime_matches_the_reference_again_and_again(scheme, rows, seed):
+    check_drawn(scheme, rows, seed, [47, 520, 1024, 4100], [40, 1000, 2048, 3080, 4096, 4097])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capability", [80, 89])
+@pytest.mark.parametrize("rows", [12, 33, 300])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_kernels_of_older_cards_match_the_reference(scheme, rows, capability, monkeypatch):
+    if card_of(DEVICE).capability <= capability:
+        pytest.skip("this card is no newer")
+    older = card_of(DEVICE)._replace(capability=capability, shared_bytes=99 * 1024)
+    monkeypatch.setattr(gpu, "card_of", lambda device: older)
+    check_drawn(scheme, rows, capability, [47, 1024, 4100], [1000, 2048, 3080])
