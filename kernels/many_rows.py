@@ -16,6 +16,11 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from qcompile.kernels import chain, operands
 from qcompile.kernels.elementwise import activate
+from qcompile.kernels.fragments import issue_loads
+
+# Triton 3.6 has only the long names, and 3.9 only the short ones.
+copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+bulk_copy = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
 
 NEIGHBOURS = gl.constexpr(16)  # blocks of rows that run side by side, and so share weights and inputs through L2
 
@@ -97,14 +102,12 @@ def _fetch_weights(bands: gl.tuple, ring: gl.tuple, stage: gl.tensor, k: gl.tens
         for s in gl.static_range(T.slices):
             start = k + s * F.slice
             slot = codes[b * T.slices + s].index(stage)
-            async_copy.async_copy_global_to_shared(
-                slot, Codes + start // F.tile * 128, start + tile * F.tile < end, ".cg", "evict_first"
-            )
+            copy(slot, Codes + start // F.tile * 128, start + tile * F.tile < end, ".cg", "evict_first")
         for r in gl.static_range(T.runs):
             start = k + r * (T.slices * F.slice // T.runs)
             entry = start // F.group * 16
-            async_copy.async_copy_global_to_shared(scales[b * T.runs + r].index(stage), Scale + entry, start < end)
-            async_copy.async_copy_global_to_shared(zeros[b * T.runs + r].index(stage), Zero + entry, start < end)
+            copy(scales[b * T.runs + r].index(stage), Scale + entry, start < end)
+            copy(zeros[b * T.runs + r].index(stage), Zero + entry, start < end)
 
 
 @gluon.jit
@@ -118,11 +121,11 @@ def _fetch_inputs(X: gl.tensor, inputs: gl.tuple, arrived: gl.shared_memory_desc
     for s in gl.static_range(T.slices):
         slot, start = inputs[s].index(stage), k + s * F.slice
         if T.hopper:
-            hopper.tma.async_copy_global_to_shared(X, [first, start], arrived.index(stage), slot, pred=k < end)
+            bulk_copy(X, [first, start], arrived.index(stage), slot, pred=k < end)
         else:
-            m, column = _indices(gl.zeros(slot.shape, gl.int32, _rows_layout(F.slice, F.slice // 8, T.warps)))
+            m, column = _indices(gl.zeros([T.rows, F.slice], gl.int32, _rows_layout(F.slice, F.slice // 8, T.warps)))
             Rows = X + first.to(gl.int64) * K + gl.minimum(m, M - 1 - first) * K
-            async_copy.async_copy_global_to_shared(slot, Rows + start + column, start + column < K)
+            copy(slot, Rows + start + column, start + column < K)
     async_copy.commit_group()
 
 
@@ -302,7 +305,11 @@ def sum_splits_kernel(
     for side in gl.static_range(J.sides):
         Sums, total = Partials + ((gl.program_id(0) * J.sides + side) * splits * M + first_row + m) * BAND + n, nothing
         for split in range(0, splits, AT_ONCE):
+            terms = ()
             for i in gl.static_range(AT_ONCE):
-                total += gl.load(Sums + (split + i) * M * BAND, (first_row + m < M) & (split + i < splits), 0.0)
+                terms += (gl.load(Sums + (split + i) * M * BAND, (first_row + m < M) & (split + i < splits), 0.0),)
+            issue_loads()
+            for i in gl.static_range(AT_ONCE):
+                total += terms[i]
         sums += (total,)
     _finish(sums, (first_row, first + gl.program_id(0) % EACH * BAND), (which, M, N), Biases, Ys, Residual, J, L)
