@@ -36,7 +36,8 @@ def amplify(x: tl.tensor, Gain: tl.tensor, Shift: tl.tensor, k: tl.tensor, insid
 
 @triton.jit
 def _sigmoid(y: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(-y))
+    root = tl.rsqrt(1 + tl.exp2(y * -1.4426950408889634))  # a third of the instructions of `exp` and a division
+    return root * root
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""`epilogue(norm(x) @ C.T + bias)` for 1 to 8 rows of `x` and up to four `C`. Bound by the bytes of `C`; needs sm_80.
+"""`epilogue(norm(x) @ C.T + bias)` for 1 to 16 rows of `x` and up to four `C`. Bound by the bytes of `C`; needs sm_80.
 
 A block owns a few strips of 16 outputs, and its warps share out K. Weights are operand A of the tensor-core multiply,
 straight from global memory. Four things keep the arithmetic well under the time that the bytes take:
@@ -79,14 +79,14 @@ def _inputs(
     J: gl.constexpr, Gain: gl.tensor, Shift: gl.tensor,
 ) -> gl.tuple:  # fmt: skip
     """One step's operands B, one for each 32 columns of a span, and the running sums of squares."""
-    X, M, mean, factor = source
+    X, first_row, M, mean, factor = source
     B: gl.constexpr = gl.DotOperandLayout(1, product_layout(T.warps), 8)
     WIDE: gl.constexpr = max(T.span, F.tile)
     column, k = axis(8, 2, B), axis(32, 1, B)
     span = column // T.rows
     k = k // 8 * (F.tile // 4) + k % 8  # each thread's eight columns lie in its own cell
     start = (step * T.warps + axis(T.warps, 0, B)) * (T.spans * T.span) + span * T.span // WIDE * WIDE
-    X += gl.minimum(gl.program_id(1) * T.rows + column % T.rows, M - 1) * F.K
+    X += gl.minimum(first_row + column % T.rows, M - 1) * F.K
     operands = ()
     for i in gl.static_range(WIDE // 32):
         at = start + k + (i * 32 // F.tile * F.tile + i * 32 % F.tile // 4)
@@ -132,6 +132,21 @@ def _accumulate(totals: gl.tuple, fetched: gl.tuple, operands: gl.tuple, F: gl.c
     return updated
 
 
+@gluon.jit
+def _step(
+    totals: gl.tuple, squares: gl.tensor, fetched: gl.tuple, source: gl.tuple, step: gl.tensor, RAGGED: gl.constexpr,
+    F: gl.constexpr, T: gl.constexpr, J: gl.constexpr, Gain: gl.tensor, Shift: gl.tensor,
+) -> gl.tuple:  # fmt: skip
+    """Adds one step to the totals of each set of rows."""
+    X, M, mean, factor = source
+    updated = ()
+    for i in gl.static_range(T.sets):
+        rows = (X, (gl.program_id(1) * T.sets + i) * T.rows, M, mean, factor)
+        operands, squares = _inputs(rows, squares, step, RAGGED, F, T, J, Gain, Shift)
+        updated += (_accumulate(totals[i], fetched, operands, F, T),)
+    return updated, squares
+
+
 @gluon.constexpr_function
 def _results_layout(results: int, warps: int) -> gl.BlockedLayout:
     """For `[terms, results]`. Each result's terms lie within one warp."""
@@ -166,7 +181,7 @@ def few_rows_kernel(
     STEPS: gl.constexpr = (F.K + STEP - 1) // STEP
     ROW: gl.constexpr = gl.BlockedLayout([8], [32], [T.warps], [0])
     EACH: gl.constexpr = T.strips // J.sides
-    RESULTS: gl.constexpr = _results_layout(T.rows * EACH * 16, T.warps)
+    RESULTS: gl.constexpr = _results_layout(T.rows * T.sets * EACH * 16, T.warps)
     chain.release(CHAINED)
     N = _own(J.widths, 0, J)
     first = (gl.program_id(0) - _own(J.starts, 0, J)) * EACH
@@ -179,8 +194,9 @@ def few_rows_kernel(
             totals += (gl.zeros([T.warps, 8, 16], gl.float32, sums_layout(T.warps)),)
     for step in gl.static_range(max(T.depth, 1)):
         fetched += (_fetch(strips, step, (step + 1) * STEP > F.K, F, T),)
-    result = gl.arange(0, T.rows * EACH * 16, layout=gl.SliceLayout(0, RESULTS))
-    m, n = gl.program_id(1) * T.rows + result // (EACH * 16), first * 16 + result % (EACH * 16)
+    result = gl.arange(0, T.rows * T.sets * EACH * 16, layout=gl.SliceLayout(0, RESULTS))
+    m = (gl.program_id(1) * T.sets + result // (EACH * 16) % T.sets) * T.rows + result // (T.sets * EACH * 16)
+    n = first * 16 + result % (EACH * 16)
     if CHAINED and Gain is not None:
         chain.prefetch(Gain, gl.where(gl.program_id(0) == 0, F.K, 0))
     chain.wait(CHAINED)
@@ -198,24 +214,28 @@ def few_rows_kernel(
         k = gl.arange(0, J.padded, layout=ROW)
         mean, factor = statistics(gl.load(X + k, mask=k < F.K, other=0.0).to(gl.float32), k < F.K, eps, F.K, J.norm)
     source, squares = (X, M, mean, factor), gl.zeros([T.warps, 16, 8], gl.float32, product_layout(T.warps))
+    totals = (totals,) * T.sets
     if T.depth == 0:
         current = fetched[0]
         for turn in range(STEPS):
-            operands, squares = _inputs(source, squares, turn, F.K % STEP != 0, F, T, J, Gain, Shift)
-            totals = _accumulate(totals, current, operands, F, T)
+            totals, squares = _step(totals, squares, current, source, turn, F.K % STEP != 0, F, T, J, Gain, Shift)
             if turn + 1 < STEPS:
                 current = _fetch(strips, turn + 1, F.K % STEP != 0, F, T)
     else:
         for step in gl.static_range(STEPS):
-            operands, squares = _inputs(source, squares, step, (step + 1) * STEP > F.K, F, T, J, Gain, Shift)
-            totals = _accumulate(totals, fetched[step], operands, F, T)
+            totals, squares = _step(
+                totals, squares, fetched[step], source, step, (step + 1) * STEP > F.K, F, T, J, Gain, Shift
+            )
             if step + T.depth < STEPS:
                 fetched += (_fetch(strips, step + T.depth, (step + T.depth + 1) * STEP > F.K, F, T),)
 
     UNDO: gl.constexpr = 2.0**24 if X.dtype.element_ty == gl.float16 else 2.0**133 / LIFT
     shared, sides = (), ()
     for side in gl.static_range(J.sides):
-        shared += (_share(totals[side * EACH : (side + 1) * EACH], T),)
+        own = ()
+        for i in gl.static_range(T.sets):
+            own += totals[i][side * EACH : (side + 1) * EACH]
+        shared += (_share(own, T),)
     if J.late_norm:
         late = gl.rsqrt(gl.sum(_share((diagonal(squares),) * EACH, T).load(RESULTS), 0) / F.K + eps)
     for side in gl.static_range(J.sides):

@@ -17,7 +17,15 @@ from qcompile.kernels.fusion import Epilogue, Layer, Norm
 from qcompile.kernels.launch import Card, Launch, constants
 from qcompile.kernels.many_rows import many_rows_kernel, sum_splits_kernel
 from qcompile.kernels.portable import matmul_kernel
-from qcompile.kernels.tiles import Coding, Shape, few_rows_tile, many_rows_tile, matmul_tile, power_of_two
+from qcompile.kernels.tiles import (
+    BLOCK_OUTPUTS,
+    Coding,
+    Shape,
+    few_rows_tile,
+    many_rows_tile,
+    matmul_tile,
+    power_of_two,
+)
 
 
 class Job(NamedTuple):
@@ -61,7 +69,7 @@ def _few_rows_plan(card: Card, fmt: Format, M: int, input_bytes: int, job: Job) 
     job = job._replace(padded=max(power_of_two(fmt.K), 16), starts=tuple(starts))
     return Launch(
         few_rows_kernel,
-        (count, ceil_div(M, tile.rows)),
+        (count, ceil_div(M, tile.rows * tile.sets)),
         (M, constants(shape), constants(tile), constants(job), card.chains),
         {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": card.chains},
     )
@@ -84,13 +92,17 @@ def many_rows_launches(
     """`x` holds 16-bit values, or 8-bit codes with each row's `unit`. Its rows start at multiples of 16 bytes."""
     fmt, M, widths = layers[0].format, len(x), tuple(y.shape[1] for y in ys)
     coding, job = Coding.of(fmt, x.itemsize), Job(len(layers) // len(ys), epilogue.activation)
-    tile, splits = many_rows_tile(card, M, widths, fmt.K, coding, job.sides)
-    band, blocks = TILE_ROWS * tile.warps, tile.blocks(widths, job.sides)
-    source: Tensor | TensorDescriptor = x
+    blocks = sum(ceil_div(N * job.sides, BLOCK_OUTPUTS) for N in widths)
+    tile, splits = many_rows_tile(card, M, blocks, fmt.K, coding)
+    options = {"num_warps": 8, "launch_pdl": card.chains}
+    sources: list[Tensor | TensorDescriptor | None] = [x, None]
     if tile.hopper:
-        source = TensorDescriptor.from_tensor(x, [tile.rows, coding.slice], NVMMASharedLayout(128, 8 * x.itemsize))
+        layout = NVMMASharedLayout(128, 8 * x.itemsize)
+        heights = (tile.rows, tile.tail)
+        sources = [TensorDescriptor.from_tensor(x, [rows, coding.slice], layout) if rows else None for rows in heights]
+        options["maxnreg"] = 2**16 // (tile.residents * 384) // 8 * 8
     units = None if unit is None else _parts(layers, 1 if fmt.is_plain_bytes else 3)
-    partials = None if splits == 1 else x.new_empty(blocks * tile.bands * splits * M * band, dtype=torch.float32)
+    partials = None if splits == 1 else x.new_empty(blocks * splits * M * BLOCK_OUTPUTS, dtype=torch.float32)
     outputs = (_biases(layers), tuple(ys), epilogue.residual, widths, M)
     # A kernel that leaves partial sums has no epilogue, so one compiled copy serves them all.
     own = (None, None, None, widths, M, job._replace(activation=None)) if splits > 1 else (*outputs, job)
@@ -98,15 +110,15 @@ def many_rows_launches(
     settings = (constants(own[-1]), constants(coding), constants(tile), card.chains)
     product = Launch(
         many_rows_kernel,
-        (blocks * ceil_div(M, tile.rows), splits),
-        (*weights, source, unit, partials, *own[:-1], fmt.K, x.shape[1], *settings),
-        {"num_warps": tile.warps, "launch_pdl": card.chains},
+        (blocks * ceil_div(M, tile.rows + tile.tail), splits),
+        (*weights, *sources, unit, partials, *own[:-1], fmt.K, x.shape[1], *settings),
+        options,
     )
     if splits == 1:
         return [product]
-    grid = (blocks * tile.bands // job.sides, ceil_div(M * band, 512))
-    arguments = (partials, *outputs, splits, constants(job), band, tile.bands // job.sides, card.chains)
-    return [product, Launch(sum_splits_kernel, grid, arguments, {"launch_pdl": card.chains})]
+    rows = 4
+    arguments = (partials, *outputs, splits, constants(job), rows, card.chains)
+    return [product, Launch(sum_splits_kernel, (blocks, ceil_div(M, rows)), arguments, {"launch_pdl": card.chains})]
 
 
 def matmul_launch(x: Tensor, layer: Layer, y: Tensor) -> Launch:

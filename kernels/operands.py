@@ -1,6 +1,6 @@
 """Tiles of codes as operand A of a tensor-core multiply, with their zero points and scales applied in registers.
 
-Tensors are `[pairs of outputs, words]` in `pairs_layout`, where each thread has the words that hold its own part of the
+Tensors are `[pairs of outputs, words]` in `PAIRS_LAYOUT`, where each thread has the words that hold its own part of the
 operand. A *register* is such a tensor of int32, each with two 16-bit or four 8-bit weights of one side of the pair.
 """
 
@@ -9,64 +9,65 @@ from triton.experimental.gluon import language as gl
 
 from qcompile.kernels.fragments import stack
 from qcompile.kernels.portable import affine
+from qcompile.kernels.staging import OUTPUTS, indices
 
-
-@gluon.constexpr_function
-def pairs_layout(warps: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout([1, 1], [8, 4], [warps, 1], [1, 0])
-
-
-@gluon.constexpr_function
-def outputs_layout(warps: int) -> gl.DistributedLinearLayout:
-    """For one value to each output. A thread has those of its own pair."""
-    by_warp = [[16 << bit] for bit in range(warps.bit_length() - 1)]
-    return gl.DistributedLinearLayout([[1]], [[0], [0], [2], [4], [8]], by_warp, [], [16 * warps])
+PAIRS_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [8, 4], [8, 1], [1, 0]))
+# For one value to each output. A thread has those of its own pair.
+OUTPUTS_LAYOUT = gl.constexpr(
+    gl.DistributedLinearLayout([[1]], [[0], [0], [2], [4], [8]], [[16], [32], [64]], [], [OUTPUTS.value])
+)
 
 
 @gluon.jit
 def by_side(values: gl.tensor) -> gl.tuple:
-    """From `outputs_layout` to two columns `[pairs, 1]`, of the even and the odd outputs."""
-    PAIRS: gl.constexpr = values.shape[0] // 2
-    L: gl.constexpr = gl.SliceLayout(1, pairs_layout(PAIRS // 8))
-    even, odd = gl.split(gl.reshape(values, (PAIRS, 2)))
+    """From `OUTPUTS_LAYOUT` to two columns `[pairs, 1]`, of the even and the odd outputs."""
+    L: gl.constexpr = gl.SliceLayout(1, PAIRS_LAYOUT)
+    even, odd = gl.split(gl.reshape(values, (OUTPUTS // 2, 2)))
     return gl.convert_layout(even, L, True)[:, None], gl.convert_layout(odd, L, True)[:, None]
 
 
 @gluon.constexpr_function
-def _packed_affine(name: str, mask: int, magic: int) -> str:
-    one = {"bf16": 0x3F803F80, "f16": 0x3C003C00}[name]
-    return (
-        f"{{ .reg .b32 one, nothing; mov.b32 one, {one}; mov.b32 nothing, 0x80008000;"
-        f" lop3.b32 $0, $1, {mask}, {magic}, 0xEA; fma.rn.{name}x2 $0, $0, one, $2;"
-        f" fma.rn.{name}x2 $0, $0, $3, nothing; }}"
-    )
+def _packed_affine(half: bool, bits: int) -> str:
+    """PTX for `(codes + $2) * $3` on two 16-bit floats at once, where a code counts as `_two_floats` says."""
+    kind, one, magic = ("f16", 0x3C00, 0x4400) if half else ("bf16", 0x3F80, 0x4300)
+    mask = min(2**bits - 1, 255 if half else 127)
+    code = f"mov.b32 one, {one * 0x10001}; lop3.b32 $0, $1, {mask * 0x10001}, {magic * 0x10001}, 0xEA;"
+    if mask == 127:  # The eighth bit picks -128 or -256, in the exponent.
+        code += "lop3.b32 other, $1, 0x00800080, 0xC380C380, 0x6A; fma.rn.bf16x2 $0, $0, one, other;"
+    code += f"mov.b32 other, 0x80008000; fma.rn.{kind}x2 $0, $0, one, $2; fma.rn.{kind}x2 $0, $0, $3, other;"
+    return f"{{ .reg .b32 one, other; {code} }}"
+
+
+@gluon.jit
+def _twice(value: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    return value.to(DTYPE).to(gl.uint16, bitcast=True).to(gl.int32) * 0x10001
 
 
 @gluon.jit
 def _two_floats(codes: gl.tensor, scale: gl.tensor, zero: gl.tensor, F: gl.constexpr,
                 DTYPE: gl.constexpr) -> gl.tensor:  # fmt: skip
     """The values of the codes at the bottom of each half of a word."""
-    MASK: gl.constexpr = (1 << F.bits) - 1
-    HALF: gl.constexpr = gl.float16 == DTYPE
-    NAME: gl.constexpr = "f16" if HALF else "bf16"
-    if zero.dtype.is_int() and (scale.dtype != gl.float32 if HALF else F.bits == 4 and scale.dtype == gl.bfloat16):
-        # In the mantissa of a bfloat16 128 a code counts as itself. In a float16 4 it counts 1/256, which keeps small
-        # scales clear of the subnormals. The difference from the zero point is exact, so the product rounds once.
-        MAGIC: gl.constexpr = 0x44004400 if HALF else 0x43004300
-        if HALF:
-            scale = (scale.to(gl.float32) * 256).to(gl.float16)
-        scales = scale.to(gl.uint16, bitcast=True).to(gl.int32) * 0x10001
-        minus_zero = zero.to(gl.int32) * 0x10001 + (MAGIC - 0x7FFF8000)  # with both sign bits set
-        code: gl.constexpr = _packed_affine(NAME, MASK * 0x10001, MAGIC)
-        return gl.inline_asm_elementwise(code, "=&r,r,r,r", [codes, minus_zero, scales], gl.int32, True, 1)
+    HALF: gl.constexpr = DTYPE == gl.float16
+    if zero.dtype.is_int() and (scale.dtype != gl.float32 if HALF else scale.dtype == gl.bfloat16):
+        # A code goes in the mantissa of a constant. The sum that takes off both that and the zero point is exact, so
+        # the product rounds once. In float16 a code counts 1/256, which keeps small scales clear of the subnormals.
+        if HALF:  # 4 + code / 256
+            offset, scale = zero.to(gl.int32) * 0x10001 - 0x3BFF3C00, scale.to(gl.float32) * 256
+        elif F.bits == 4:  # 128 + code
+            offset = zero.to(gl.int32) * 0x10001 - 0x3CFF3D00
+        else:  # code - 128
+            offset = _twice(128 - zero.to(gl.float32), DTYPE)
+        given = codes, offset, _twice(scale, DTYPE)
+        return gl.inline_asm_elementwise(_packed_affine(HALF, F.bits), "=&r,r,r,r", given, gl.int32, True, 1)
     else:
+        MASK: gl.constexpr = (1 << F.bits) - 1
         both = affine(codes & MASK, scale, zero, F.e4m3), affine(codes >> 16 & MASK, scale, zero, F.e4m3)
         code: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if HALF else "cvt.rn.bf16x2.f32 $0, $2, $1;"
         return gl.inline_asm_elementwise(code, "=r,r,r", both, gl.int32, True, 1)
 
 
 @gluon.jit
-def floats(words: gl.tensor, scales: gl.tuple, zeros: gl.tuple, F: gl.constexpr, DTYPE: gl.constexpr) -> gl.tuple:
+def _floats(words: gl.tensor, scales: gl.tuple, zeros: gl.tuple, F: gl.constexpr, DTYPE: gl.constexpr) -> gl.tuple:
     """Registers of 16-bit weights, for each eight columns of a cell and each side."""
     registers = ()
     for i in gl.static_range(16 // F.bits):
@@ -75,7 +76,7 @@ def floats(words: gl.tensor, scales: gl.tuple, zeros: gl.tuple, F: gl.constexpr,
 
 
 @gluon.jit
-def widened(words: gl.tensor, scales: gl.tuple, zeros: gl.tuple, per_unit: gl.tuple) -> gl.tuple:
+def _widened(words: gl.tensor, scales: gl.tuple, zeros: gl.tuple, per_unit: gl.tuple) -> gl.tuple:
     """Registers of int8 weights from 4-bit codes, whose scales are whole numbers of their row's unit."""
     registers = ()
     for side in gl.static_range(2):
@@ -86,7 +87,7 @@ def widened(words: gl.tensor, scales: gl.tuple, zeros: gl.tuple, per_unit: gl.tu
 
 
 @gluon.jit
-def bytes_of(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
+def _bytes_of(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
     """Registers of 8-bit weights from 8-bit codes. Two cells make one."""
     PAIRS: gl.constexpr = words.shape[0]
     WORDS: gl.constexpr = words.shape[1] // 2
@@ -100,7 +101,35 @@ def bytes_of(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def operand(registers: gl.tuple, DTYPE: gl.constexpr, PRODUCT: gl.constexpr) -> gl.tensor:
+def _by_word(tables: gl.tuple, stage: gl.tensor, words: gl.tensor, s: gl.constexpr, T: gl.constexpr) -> gl.tuple:
+    """The scales or zero points of slice `s`, for the even and the odd outputs."""
+    FIRST: gl.constexpr = s * T.runs // T.slices
+    WITHIN: gl.constexpr = max(T.runs // T.slices, 1)
+    even, odd = by_side(tables[FIRST].index(stage).load(OUTPUTS_LAYOUT))
+    for r in gl.static_range(1, WITHIN):
+        later = indices(words)[1] // (words.shape[1] // WITHIN) == r
+        sides = by_side(tables[FIRST + r].index(stage).load(OUTPUTS_LAYOUT))
+        even, odd = gl.where(later, sides[0], even), gl.where(later, sides[1], odd)
+    return even, odd
+
+
+@gluon.jit
+def decode(ring: gl.tuple, stage: gl.tensor, s: gl.constexpr, per_unit: gl.tuple, DTYPE: gl.constexpr, F: gl.constexpr,
+           T: gl.constexpr) -> gl.tuple:  # fmt: skip
+    """The registers of slice `s` of a stage."""
+    words = ring[0][s].index(stage).load(PAIRS_LAYOUT)
+    if T.runs == 0:
+        return _bytes_of(words, DTYPE)
+    else:
+        scales, zeros = _by_word(ring[1], stage, words, s, T), _by_word(ring[2], stage, words, s, T)
+        if DTYPE == gl.int8:
+            return _widened(words, scales, zeros, per_unit)
+        else:
+            return _floats(words, scales, zeros, F, DTYPE)
+
+
+@gluon.jit
+def operand(registers: gl.tuple, DTYPE: gl.constexpr, total: gl.tensor) -> gl.tensor:
     """`[outputs, columns]`, each strip's even outputs before its odd ones. It costs no instruction."""
     PACK: gl.constexpr = 32 // DTYPE.primitive_bitwidth
     WARPS: gl.constexpr = registers[0].shape[0] // 8
@@ -109,6 +138,6 @@ def operand(registers: gl.tuple, DTYPE: gl.constexpr, PRODUCT: gl.constexpr) -> 
     repeated = stack((stack(registers, 0, 1),) * PACK, 0, 1)
     ordered = gl.permute(gl.reshape(repeated, (WARPS, 8, CELLS, 4, EIGHTS, 2, PACK)), (0, 5, 1, 2, 4, 3, 6))
     matrix = gl.reshape(ordered, (16 * WARPS, CELLS * EIGHTS * 4 * PACK))
-    matrix = gl.convert_layout(matrix, gl.DotOperandLayout(0, PRODUCT, PACK), assert_trivial=True)
+    matrix = gl.convert_layout(matrix, gl.DotOperandLayout(0, total.type.layout, PACK), assert_trivial=True)
     constraints: gl.constexpr = "=r,r,r" if PACK == 2 else "=r,r,r,r,r"
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", constraints, [matrix], DTYPE.value, True, PACK)

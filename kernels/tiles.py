@@ -16,7 +16,8 @@ from qcompile.kernels.launch import Card
 FEW_ROWS = 8
 LONGEST_UNROLL = 14
 MOST_SPLITS = 32
-MOST_STAGES = 6
+MOST_STAGES = 8  # each has a named barrier
+BLOCK_OUTPUTS = 8 * TILE_ROWS  # of the many-rows kernel
 
 
 class Shape(NamedTuple):
@@ -43,6 +44,7 @@ class FewRowsTile(NamedTuple):
     span: int  # columns, all of one group
     depth: int  # steps of weights in flight, with the steps unrolled; 0 for a loop
     registers: int
+    sets: int = 1  # of `rows` rows, which share the decoded weights
 
 
 class Coding(NamedTuple):
@@ -65,24 +67,24 @@ class Coding(NamedTuple):
 class ManyRowsTile(NamedTuple):
     hopper: bool
     rows: int  # of the input, to a block
-    warps: int
-    bands: int  # of one strip for each warp, to a block
-    slices: int  # of 128 bytes of each input row, to a step
-    runs: int  # of columns that surely share a group, to a step
+    tail: int  # more rows, since a tensor's sides are powers of two
+    slices: int  # to a step
+    runs: int  # to a step
+    unrolled: int  # steps to a turn of the loop: weights need two sets of registers, since wgmma reads them late
     stages: int
+    residents: int  # blocks to a multiprocessor
+    loader_registers: int
 
     @staticmethod
-    def of(card: Card, coding: Coding, rows: int, warps: int, bands: int, slices: int, room: int) -> "ManyRowsTile":
-        """With as many stages as fit in `room` bytes of shared memory."""
-        step = slices * coding.slice
+    def of(card: Card, coding: Coding, height: int, slices: int, residents: int) -> "ManyRowsTile":
+        """With as many stages as fit in shared memory."""
+        step, rows = slices * coding.slice, 1 << height.bit_length() - 1
         runs = step // math.gcd(step, coding.group) if coding.group else 0
-        weights = bands * warps * TILE_ROWS * (step * coding.bits // 8 + max(runs, 1) * coding.entry_bytes)
-        stages = min(room // (slices * rows * 128 + weights), MOST_STAGES)
-        return ManyRowsTile(card.has_wgmma, rows, warps, bands, slices, runs, stages)
-
-    def blocks(self, widths: tuple[int, ...], sides: int) -> int:
-        """Along the outputs."""
-        return sum(ceil_div(N, TILE_ROWS * self.warps * self.bands // sides) for N in widths)
+        stage_bytes = slices * height * 128 + BLOCK_OUTPUTS * (step * coding.bits // 8 + runs * coding.entry_bytes)
+        stages = min((card.shared_bytes // residents - 1536) // stage_bytes, MOST_STAGES)
+        unrolled = 2 if card.has_wgmma and slices == 1 else 1
+        loaders = 56 if residents == 1 else 40
+        return ManyRowsTile(card.has_wgmma, rows, height - rows, slices, runs, unrolled, stages, residents, loaders)
 
 
 class MatmulTile(NamedTuple):
@@ -133,16 +135,13 @@ def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1
 
 
 @functools.lru_cache(maxsize=4096)
-def many_rows_tile(
-    card: Card, M: int, widths: tuple[int, ...], K: int, coding: Coding, sides: int
-) -> tuple[ManyRowsTile, int]:
-    """The tile, and the number of splits of K."""
-    rows = min(max(power_of_two(M), 16), 128 if card.has_wgmma else 64)
-    warps = 8 if rows >= 64 and card.has_wgmma else 4
-    slices = 1 if coding.slice * coding.bits > 512 or not card.has_wgmma else 2
-    tile = ManyRowsTile.of(card, coding, rows, warps, 2, slices, (card.shared_bytes - 2048) // (1 if rows >= 64 else 2))
-    blocks = tile.blocks(widths, sides) * ceil_div(M, rows)
-    return tile, max(min(card.multiprocessors * 8 // warps // blocks, K // 512, 8), 1)
+def many_rows_tile(card: Card, M: int, blocks: int, K: int, coding: Coding) -> tuple[ManyRowsTile, int]:
+    """The tile, and the number of splits of K. `blocks` counts those along the outputs."""
+    height = min(max(power_of_two(M), 16), 256 if card.has_wgmma else 64)
+    height = 160 if 128 < M <= 160 and card.has_wgmma else height
+    residents = 2 if height <= 64 and card.has_wgmma else 1
+    tile = next(t for slices in (2, 1) if (t := ManyRowsTile.of(card, coding, height, slices, residents)).stages >= 3)
+    return tile, max(min(card.multiprocessors * residents // (blocks * ceil_div(M, height)), K // 512, 8), 1)
 
 
 def matmul_tile(M: int, input_bytes: int) -> MatmulTile:

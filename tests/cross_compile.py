@@ -62,7 +62,7 @@ def footprint(launch, fmt, dtype):
         tile = launch.arguments[-3]
         return tile.rows.value, tile.strips.value, tile.warps.value
     if launch.kernel is many_rows_kernel:  # its ring is sized to fit, which `test_cross_compile.py` checks for all
-        return launch.arguments[-2].rows.value, launch.arguments[-2].warps.value
+        return launch.arguments[-2].rows.value, launch.arguments[-2].tail.value
     if launch.kernel is matmul_kernel:
         return launch.arguments[-3:], fmt.bits, dtype.itemsize
     return ()
@@ -120,10 +120,11 @@ def compile_for(launch):
 def main(card):
     triton.runtime.driver.set_active(AbsentDriver(card.capability))
     for launch in launches(card):
-        shared = compile_for(launch).metadata.shared
+        compiled = compile_for(launch).metadata
+        shared = compiled.shared
         print(launch.kernel.__name__, shared)
         assert shared <= card.shared_bytes, (launch.kernel.__name__, launch.arguments[6:], shared)
-        assert launch.options.get("maxnreg", 0) * launch.options.get("num_warps", 4) * 32 <= 65536
+        assert launch.options.get("maxnreg", 0) * compiled.num_warps * 32 <= 65536
 
 
 if __name__ == "__main__":

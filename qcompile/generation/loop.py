@@ -77,8 +77,10 @@ class Loop:
         """Compiles the step on a cache of its own, to learn whether it is whole before the user's cache is touched."""
         name, tokens = _cache_name(arguments), prompt[:, -1:].long().clone(memory_format=torch.contiguous_format)
         scratch = transformers.DynamicCache(config=model.config)
+        some = prompt[:, -256:]  # like the prompt, so that no kernel is compiled for this call alone
+        settings = {key: arguments[key] for key in ("logits_to_keep",) if key in arguments} | {name: scratch}
         with torch.compiler.set_stance("force_eager"):
-            model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=True, **{name: scratch})
+            model(input_ids=some, attention_mask=torch.ones_like(some), use_cache=True, **settings)
         if not is_readable(scratch) or any(layer.keys is None for layer in scratch.layers):
             self.step.is_whole = False
             return
