@@ -1,7 +1,7 @@
 """Times one decoder layer's four linears beside cuBLAS and Humming, with L2 cold.
 
 pip install humming-kernels==0.1.22
-python benchmarks/linears.py --rows 1 8
+python benchmarks/linears.py --output benchmarks/results/linears.json
 """
 
 import argparse
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 import qcompile
 from qcompile.formats.format import SCHEMES
 
+ROWS = [1, 2, 3, 4, 8, 16, 17, 32, 33, 64, 128, 129, 256, 384, 512, 768, 1024, 2048, 4096, 8192]
 LAYERS = 4  # distinct sets of weights in one graph: several times any L2
 
 
@@ -47,7 +48,7 @@ CONTENDERS: dict[str, Callable[[int, int], nn.Module]] = {
     "cuBLAS bf16": _float,
     "Humming int4": lambda N, K: _humming(N, K, "int4", 128),
     "Humming int8, per row": lambda N, K: _humming(N, K, "int8", 0),
-    **{f"qcompile {scheme}": functools.partial(_ours, scheme=scheme) for scheme in SCHEMES},
+    **{f"qcompile {scheme}": functools.partial(_ours, scheme=scheme) for scheme in SCHEMES if scheme != "w8a8-global"},
 }
 
 
@@ -69,16 +70,17 @@ def measure(contender: str, model: str, row_counts: list[int]) -> dict[int, floa
 
     def microseconds(rows: int) -> float:
         inputs = {K: _input(rows, K) for _, K in layers}
-        return replay_microseconds(lambda: all(layer(inputs[K]) is not None for layer, K in layers * 2)) / LAYERS / 2
+        walk = layers * (2 if rows < 1024 else 1)
+        return 4 * replay_microseconds(lambda: all(layer(inputs[K]) is not None for layer, K in walk)) / len(walk)
 
     return {rows: microseconds(rows) for rows in row_counts}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["Llama-3-8B"])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["Llama-3-8B", "Qwen3-8B"])
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 4, 8])
+    parser.add_argument("--rows", nargs="+", type=int, default=ROWS)
     parser.add_argument("--jobs", type=int, default=8, help="processes that compile kernels first; 0 for none")
     parser.add_argument("--output", type=Path, help="a JSON file for the results")
     given = parser.parse_args()

@@ -20,7 +20,7 @@ from qcompile.kernels.gpu_elementwise import (
 )
 from qcompile.kernels.gpu_products import few_rows_launch, many_rows_launches, matmul_launch, takes_norm
 from qcompile.kernels.launch import Card, card_of
-from qcompile.kernels.tiles import FEW_ROWS
+from qcompile.kernels.tiles import FEW_ROWS, Shape, takes_two_sets
 
 Regime = Literal["few rows", "many rows", "8-bit", "portable", "scratch"]
 
@@ -30,15 +30,15 @@ SCRATCH_ROWS = (
 WIDEST_ROUNDING = 2**16  # a block holds a whole row, and sums of int8 products fit an int32
 
 
-def regime(card: Card, x: Tensor, fmt: Format) -> Regime:
+def regime(card: Card, x: Tensor, fmt: Format, N: int) -> Regime:
     """Only "8-bit" multiplies rounded inputs as codes. The others take their values, which comes to the same."""
     M, is_fp8 = len(x), fmt.grid == "e4m3"
     if card.capability >= 80:
-        if M <= FEW_ROWS and not is_fp8:
+        if not is_fp8 and (M <= FEW_ROWS or takes_two_sets(M, N, Shape.of(fmt), x.itemsize)):
             return "few rows"
         if fmt.input_dtype and fmt.K <= WIDEST_ROUNDING and (card.capability >= 89 or not is_fp8):
             return "8-bit"
-        if x.itemsize == 2 and fmt.K % 8 == 0 and (card.has_wgmma or M < 4 * SCRATCH_ROWS):
+        if x.itemsize == 2 and fmt.K % 8 == 0 and (card.has_wgmma or M < 2 * SCRATCH_ROWS):
             return "many rows"
         if M <= 2 * FEW_ROWS and not is_fp8:
             return "few rows"
@@ -96,7 +96,7 @@ def _unfused(x: Tensor, layer: Layer, way: Regime) -> Tensor:
 
 def fused_linear(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Epilogue) -> list[Tensor]:
     card, widths, fmt, dtype = card_of(x.device), epilogue.widths(layers), layers[0].format, x.dtype
-    way, unit = regime(card, x, fmt), None
+    way, unit = regime(card, x, fmt, sum(layer.format.N for layer in layers)), None
     if epilogue.gate is not None:
         halves = layers if len(layers) == 2 else _halves(layers[0])
         layers = halves[::-1] if epilogue.gate else halves

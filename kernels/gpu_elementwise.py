@@ -28,7 +28,8 @@ def gather_launch(y: Tensor, index: Tensor | None, fmt: Format, parts: list[Tens
 def _row_launch(card: Card, kernel: object, x: Tensor, *arguments: object) -> Launch:
     block = max(power_of_two(x.shape[1]), 16)
     warps = min(max(block // 512, 1), 16)
-    return Launch(kernel, (len(x),), (*arguments, block, card.chains), {"num_warps": warps, "launch_pdl": card.chains})
+    options = {"num_warps": warps, "launch_pdl": card.chains, "maxnreg": 64 if block <= 2**14 else 128}
+    return Launch(kernel, (len(x),), (*arguments, block, card.chains), options)
 
 
 def norm_launch(card: Card, y: Tensor, x: Tensor, norm: Norm, residual: Tensor | None) -> Launch:

@@ -116,7 +116,7 @@ def many_rows_launches(
     )
     if splits == 1:
         return [product]
-    rows = 4
+    rows = 4 if M <= 64 else max(32 // power_of_two(splits), 4)
     arguments = (partials, *outputs, splits, constants(job), rows, card.chains)
     return [product, Launch(sum_splits_kernel, (blocks, ceil_div(M, rows)), arguments, {"launch_pdl": card.chains})]
 

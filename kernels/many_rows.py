@@ -86,8 +86,8 @@ def _product_layout(hopper: bool, rows: int, columns: int) -> gl.NVMMADistribute
 @gluon.jit
 def _nothing(DTYPE: gl.constexpr, F: gl.constexpr, T: gl.constexpr) -> gl.tuple:
     """The sums of each part of the rows."""
-    SUMS: gl.constexpr = gl.int32 if DTYPE == gl.int8 else gl.float32
-    AT_ONCE: gl.constexpr = min(T.rows, 128) if DTYPE == gl.int8 else T.rows  # Triton has no int8 wgmma of 256
+    SUMS: gl.constexpr = gl.int32 if gl.int8 == DTYPE else gl.float32
+    AT_ONCE: gl.constexpr = min(T.rows, 128) if gl.int8 == DTYPE else T.rows  # Triton has no int8 wgmma of 256
     totals = (gl.zeros([OUTPUTS, T.rows], SUMS, _product_layout(T.hopper, AT_ONCE, F.slice // 4)),)
     if T.tail:
         totals += (gl.zeros([OUTPUTS, T.tail], SUMS, _product_layout(T.hopper, T.tail, F.slice // 4)),)
@@ -129,26 +129,28 @@ def _hand_over(stage: gl.tensor, go: gl.tensor, WAITS: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _load(ring: gl.tuple, arrived: gl.shared_memory_descriptor, weights: gl.tuple, place: gl.tuple, parts: gl.tuple,
-          first_row: gl.tensor, span: gl.tuple, F: gl.constexpr, T: gl.constexpr) -> None:  # fmt: skip
+def _load(ring: gl.tuple, arrived: gl.tuple, weights: gl.tuple, place: gl.tuple, parts: gl.tuple, first_row: gl.tensor,
+          span: gl.tuple, F: gl.constexpr, T: gl.constexpr) -> None:  # fmt: skip
     STEP: gl.constexpr = T.slices * F.slice
     begin, end, K = span
     source, early = staging.sources(weights, place, K, F), gl.minimum((end - begin) // STEP, T.stages)
-    for stage in range(early):
-        staging.fetch_weights(ring, stage, source, begin + stage * STEP, K, F, T)
-        async_copy.mbarrier_arrive(arrived.index(stage), increment_count=False)
+    for turn in range(0, early, T.unrolled):
+        for i in gl.static_range(T.unrolled):
+            staging.fetch_weights(ring, turn + i, source, begin + (turn + i) * STEP, K, F, T)
+            async_copy.mbarrier_arrive(arrived[i].index(turn + i), increment_count=False)
     chain.wait(True)
-    for step in range((end - begin) // STEP):
-        stage, k = step % T.stages, begin + step * STEP
-        _hand_over(stage, step >= early, True)
-        staging.fetch_inputs_in_bulk(ring, stage, parts, first_row, k, arrived.index(stage), F, T)
-        if step >= early:
-            staging.fetch_weights(ring, stage, source, k, K, F, T)
-            async_copy.mbarrier_arrive(arrived.index(stage), increment_count=False)
+    for turn in range(0, (end - begin) // STEP, T.unrolled):
+        for i in gl.static_range(T.unrolled):
+            stage, k = (turn + i) % T.stages, begin + (turn + i) * STEP
+            _hand_over(stage, turn >= early, True)
+            staging.fetch_inputs_in_bulk(ring, stage, parts, first_row, k, arrived[i].index(stage), F, T)
+            if turn >= early:
+                staging.fetch_weights(ring, stage, source, k, K, F, T)
+                async_copy.mbarrier_arrive(arrived[i].index(stage), increment_count=False)
 
 
 @gluon.jit
-def _sum_loaded(ring: gl.tuple, arrived: gl.shared_memory_descriptor, per_unit: gl.tuple, span: gl.tuple,
+def _sum_loaded(ring: gl.tuple, arrived: gl.tuple, per_unit: gl.tuple, span: gl.tuple,
                 F: gl.constexpr, T: gl.constexpr) -> gl.tuple:  # fmt: skip
     STEP: gl.constexpr = T.slices * F.slice
     begin, end, _ = span
@@ -156,7 +158,7 @@ def _sum_loaded(ring: gl.tuple, arrived: gl.shared_memory_descriptor, per_unit: 
     gl.assume(begin < end)  # With a way round the loop, the assembler would wait after every wgmma.
     for k in range(begin, end, T.unrolled * STEP):
         for step in gl.static_range(T.unrolled):
-            hopper.mbarrier.wait(arrived.index(now), phase)
+            hopper.mbarrier.wait(arrived[step].index(now), phase)
             for s in gl.static_range(T.slices):
                 totals = _multiply(totals, ring, now, s, per_unit, F, T)
                 if s == 0:
@@ -216,9 +218,9 @@ def many_rows_kernel(
         n = gl.arange(0, OUTPUTS, layout=operands.OUTPUTS_LAYOUT)
         per_unit = operands.by_side(1 / _of_outputs(_own(Units, which, J), n, place))
     if T.hopper:
-        arrived = gl.allocate_shared_memory(gl.int64, [T.stages, 1], hopper.mbarrier.MBarrierLayout())
+        arrived = staging.buffers(T.unrolled, gl.int64, [T.stages, 1], hopper.mbarrier.MBarrierLayout())
         for stage in gl.static_range(T.stages):
-            hopper.mbarrier.init(arrived.index(stage), 4 * 32 + 1)
+            hopper.mbarrier.init(arrived[stage % T.unrolled].index(stage), 4 * 32 + 1)
         hopper.fence_async_shared()
         parts = (X, Tail) if T.tail else (X,)
         # TMA is slow to fill in rows past the end, so the last block of rows moves up, and repeats some.
@@ -232,7 +234,7 @@ def many_rows_kernel(
             [T.loader_registers],
         )
         for stage in gl.static_range(T.stages):
-            hopper.mbarrier.invalidate(arrived.index(stage))
+            hopper.mbarrier.invalidate(arrived[stage % T.unrolled].index(stage))
         chain.wait(CHAINED)
     else:
         source, top = staging.sources(weights, place, K, F), first_row
@@ -261,7 +263,7 @@ def sum_splits_kernel(
     splits: gl.int32, J: gl.constexpr, ROWS: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     """A block finishes a few rows of one block's outputs. `Partials` is `[block, split, M, OUTPUTS]`."""
-    AT_ONCE: gl.constexpr = 8
+    AT_ONCE: gl.constexpr = 32 // ROWS
     chain.release(CHAINED)
     which, place = _locate(gl.program_id(0), widths, J)
     first_row, total = gl.program_id(1) * ROWS, gl.zeros([ROWS, OUTPUTS], gl.float32, rows_layout(OUTPUTS, 4, 4))

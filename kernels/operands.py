@@ -47,7 +47,7 @@ def _twice(value: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 def _two_floats(codes: gl.tensor, scale: gl.tensor, zero: gl.tensor, F: gl.constexpr,
                 DTYPE: gl.constexpr) -> gl.tensor:  # fmt: skip
     """The values of the codes at the bottom of each half of a word."""
-    HALF: gl.constexpr = DTYPE == gl.float16
+    HALF: gl.constexpr = gl.float16 == DTYPE
     if zero.dtype.is_int() and (scale.dtype != gl.float32 if HALF else scale.dtype == gl.bfloat16):
         # A code goes in the mantissa of a constant. The sum that takes off both that and the zero point is exact, so
         # the product rounds once. In float16 a code counts 1/256, which keeps small scales clear of the subnormals.
@@ -122,7 +122,7 @@ def decode(ring: gl.tuple, stage: gl.tensor, s: gl.constexpr, per_unit: gl.tuple
         return _bytes_of(words, DTYPE)
     else:
         scales, zeros = _by_word(ring[1], stage, words, s, T), _by_word(ring[2], stage, words, s, T)
-        if DTYPE == gl.int8:
+        if gl.int8 == DTYPE:
             return _widened(words, scales, zeros, per_unit)
         else:
             return _floats(words, scales, zeros, F, DTYPE)

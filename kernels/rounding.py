@@ -15,6 +15,18 @@ LEAST_PEAK = tl.constexpr(inputs.LEAST_PEAK)
 
 
 @triton.jit
+def _peak(x: tl.tensor) -> tl.tensor:
+    """Compares magnitudes as integers, so that NaN wins, and in their own width, which spares registers."""
+    BITS: tl.constexpr = tl.int32 if x.dtype == tl.float32 else tl.int16
+    return (
+        tl.max(x.to(BITS, bitcast=True) & (1 << BITS.primitive_bitwidth - 1) - 1, 0)
+        .to(BITS)
+        .to(x.dtype, bitcast=True)
+        .to(tl.float32)
+    )
+
+
+@triton.jit
 def _scaled(x: tl.tensor, peak: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
     """`TOP * x / peak`. One step of Newton's method rounds as a division would, at a fifth of its cost."""
     peak = tl.where(peak < LEAST_PEAK, 1.0, peak)
@@ -46,12 +58,13 @@ def round_rows_kernel(Y: tl.tensor, Unit: tl.tensor, X: tl.tensor, Gain: tl.tens
     chain.release(CHAINED)
     row, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     chain.wait(CHAINED)
-    x = tl.load(X + row * K + k, mask=k < K, other=0.0).to(tl.float32)
+    x = tl.load(X + row * K + k, mask=k < K, other=0.0)
     if KIND is not None:
+        x = x.to(tl.float32)
         mean, factor = statistics(x, k < K, eps, K, KIND)
         x = tl.where(k < K, amplify((x - mean) * factor, Gain, Shift, k, k < K, PLUS_ONE), 0.0)
-    peak = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0).to(tl.float32, bitcast=True)  # as integers, NaN wins
-    x, unit = _scaled(x, peak, TOP), peak * TOP / (TOP * TOP)
+    peak = _peak(x)
+    x, unit = _scaled(x.to(tl.float32), peak, TOP), peak * TOP / (TOP * TOP)
     if Unit is None:
         tl.store(Y + row * K + k, _nearest(x, E4M3) * unit, mask=k < K)
     else:

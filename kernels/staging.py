@@ -1,7 +1,8 @@
 """The many-rows kernel's ring of stages in shared memory, and the copies that fill it.
 
-A stage holds one *step* along K: some *slices*, each 128 bytes of every input row with the codes that meet them, and the
-scales and zero points of each *run* of columns that share a group. `F` is a `Coding` and `T` a `ManyRowsTile`.
+A stage holds one *step* along K: some *slices*, each 128 bytes of every input row with the codes that meet them, and
+the scales and zero points of each *run* of columns that share a group.
+`F` is a `Coding` and `T` a `ManyRowsTile`.
 """
 
 from triton.experimental import gluon
@@ -33,12 +34,12 @@ def indices(like: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _buffers(COUNT: gl.constexpr, DTYPE: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
-    """Apart, since Triton puts a barrier between two writes to one buffer."""
-    buffers = ()
+def buffers(COUNT: gl.constexpr, DTYPE: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+    """Apart, since Triton puts a barrier between two writes to one buffer, or two waits on it."""
+    made = ()
     for _ in gl.static_range(COUNT):
-        buffers += (gl.allocate_shared_memory(DTYPE, SHAPE, LAYOUT),)
-    return buffers
+        made += (gl.allocate_shared_memory(DTYPE, SHAPE, LAYOUT),)
+    return made
 
 
 @gluon.jit
@@ -48,12 +49,12 @@ def allocate(Scale: gl.tensor, Zero: gl.tensor, DTYPE: gl.constexpr, F: gl.const
     SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(4, max(32 // WORDS, 1), min(WORDS // 4, 8), [1, 0])
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     INPUTS: gl.constexpr = gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth)
-    inputs = _buffers(T.slices, DTYPE, [T.stages, T.rows, F.slice], INPUTS)
+    inputs = buffers(T.slices, DTYPE, [T.stages, T.rows, F.slice], INPUTS)
     if T.tail:
-        inputs += _buffers(T.slices, DTYPE, [T.stages, T.tail, F.slice], INPUTS)
-    codes = _buffers(T.slices, gl.int32, [T.stages, OUTPUTS // 2, WORDS], SWIZZLED)
-    scales = _buffers(T.runs, Scale.dtype.element_ty, [T.stages, OUTPUTS], FLAT)
-    return codes, scales, _buffers(T.runs, Zero.dtype.element_ty, [T.stages, OUTPUTS], FLAT), inputs
+        inputs += buffers(T.slices, DTYPE, [T.stages, T.tail, F.slice], INPUTS)
+    codes = buffers(T.slices, gl.int32, [T.stages, OUTPUTS // 2, WORDS], SWIZZLED)
+    scales = buffers(T.runs, Scale.dtype.element_ty, [T.stages, OUTPUTS], FLAT)
+    return codes, scales, buffers(T.runs, Zero.dtype.element_ty, [T.stages, OUTPUTS], FLAT), inputs
 
 
 @gluon.jit

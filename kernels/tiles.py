@@ -1,10 +1,11 @@
 """Which tile a kernel runs with. Pure functions of the shape, so nobody waits for autotuning.
 
 The constants come from sweeps on an H200, of whole blocks of Llama-3-8B, Qwen2.5-7B, Phi-3-mini and Llama-3.2-1B at
-one row, and of Llama-3-8B's linears at more. Near them, times are flat to a few percent.
+one row, and of Llama-3-8B's linears at more.
 """
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -16,7 +17,6 @@ from qcompile.kernels.launch import Card
 FEW_ROWS = 8
 LONGEST_UNROLL = 14
 MOST_SPLITS = 32
-MOST_STAGES = 8  # each has a named barrier
 BLOCK_OUTPUTS = 8 * TILE_ROWS  # of the many-rows kernel
 
 
@@ -44,7 +44,7 @@ class FewRowsTile(NamedTuple):
     span: int  # columns, all of one group
     depth: int  # steps of weights in flight, with the steps unrolled; 0 for a loop
     registers: int
-    sets: int = 1  # of `rows` rows, which share the decoded weights
+    sets: int  # of `rows` rows, which share the decoded weights
 
 
 class Coding(NamedTuple):
@@ -71,7 +71,7 @@ class ManyRowsTile(NamedTuple):
     slices: int  # to a step
     runs: int  # to a step
     unrolled: int  # steps to a turn of the loop: weights need two sets of registers, since wgmma reads them late
-    stages: int
+    stages: int  # at most 8, since each has a named barrier
     residents: int  # blocks to a multiprocessor
     loader_registers: int
 
@@ -81,8 +81,8 @@ class ManyRowsTile(NamedTuple):
         step, rows = slices * coding.slice, 1 << height.bit_length() - 1
         runs = step // math.gcd(step, coding.group) if coding.group else 0
         stage_bytes = slices * height * 128 + BLOCK_OUTPUTS * (step * coding.bits // 8 + runs * coding.entry_bytes)
-        stages = min((card.shared_bytes // residents - 1536) // stage_bytes, MOST_STAGES)
         unrolled = 2 if card.has_wgmma and slices == 1 else 1
+        stages = min((card.shared_bytes // residents - 1536) // stage_bytes, 8 // residents) // unrolled * unrolled
         loaders = 56 if residents == 1 else 40
         return ManyRowsTile(card.has_wgmma, rows, height - rows, slices, runs, unrolled, stages, residents, loaders)
 
@@ -106,6 +106,12 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
+def takes_two_sets(M: int, N: int, shape: Shape, input_bytes: int) -> bool:
+    """Whether the few-rows kernel is the faster for 9 to 16 rows: where splits of K would cost more than its loads."""
+    small = N <= 4224 or (N <= 8448 and shape.K <= 7168)
+    return FEW_ROWS < M <= 2 * FEW_ROWS and small and (shape.bits, shape.group % 128, input_bytes) == (4, 0, 2)
+
+
 def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1) -> FewRowsTile:
     """`N` counts the outputs of all weights, and `sides` is 2 with a gate."""
     rows = min(power_of_two(M), FEW_ROWS)
@@ -122,6 +128,11 @@ def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1
         4: (2, 8, 2, 168) if long else (1, 4, 4, 168),
         8: (4, 4, 0, 128) if plenty else (2, 8 if long or N <= 4096 else 4, 4, 168),
     }[rows]
+    sets = 2 if takes_two_sets(M, N, shape, input_bytes) else 1
+    if sets == 2:
+        strips, most_warps, depth, registers = (
+            (4, 8, 2, 255) if N > 4224 else (2, 16, 2, 128) if long else (2, 8, 4, 255)
+        )
     if strips < sides:
         strips, depth = sides, depth // 2
     warps = min(most_warps, power_of_two(shares))
@@ -131,17 +142,30 @@ def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1
     depth = 0 if steps > LONGEST_UNROLL else min(depth, steps)
     if rows == 1 and strips == 1 and depth < 2:
         registers = 80
-    return FewRowsTile(rows, strips, warps, spans, span, depth, 255 if input_bytes == 4 else registers)
+    return FewRowsTile(rows, strips, warps, spans, span, depth, 255 if input_bytes == 4 else registers, sets)
+
+
+def _microseconds(card: Card, M: int, blocks: int, K: int, coding: Coding, height: int, splits: int) -> float:
+    """Roughly, with one block to a multiprocessor: whole waves of blocks, and then the splits' sums."""
+    waves = ceil_div(blocks * ceil_div(M, height) * splits, card.multiprocessors)
+    per_128 = (0.25 + 0.0035 * height + 0.06 * (height.bit_count() - 1)) * (0.6 if coding.slice == 128 else 1)
+    partial_bytes = 4 * splits * M * blocks * BLOCK_OUTPUTS
+    return waves * (3 + ceil_div(K, 128 * splits) * per_128) + (splits > 1) * (2 + partial_bytes / 1.6e6)
 
 
 @functools.lru_cache(maxsize=4096)
 def many_rows_tile(card: Card, M: int, blocks: int, K: int, coding: Coding) -> tuple[ManyRowsTile, int]:
     """The tile, and the number of splits of K. `blocks` counts those along the outputs."""
-    height = min(max(power_of_two(M), 16), 256 if card.has_wgmma else 64)
-    height = 160 if 128 < M <= 160 and card.has_wgmma else height
-    residents = 2 if height <= 64 and card.has_wgmma else 1
-    tile = next(t for slices in (2, 1) if (t := ManyRowsTile.of(card, coding, height, slices, residents)).stages >= 3)
-    return tile, max(min(card.multiprocessors * residents // (blocks * ceil_div(M, height)), K // 512, 8), 1)
+    most_splits = min(max(K // 512, 1), 8)
+    if card.has_wgmma and M > 64:
+        choices = itertools.product((128, 160, 192, 256), range(1, most_splits + 1))
+        (height, splits), residents = min(choices, key=lambda each: _microseconds(card, M, blocks, K, coding, *each)), 1
+    else:
+        height, residents = min(max(power_of_two(M), 16), 64), 2 if card.has_wgmma else 1
+        splits = max(min(2 * card.multiprocessors // (blocks * ceil_div(M, height)), most_splits), 1)
+    widths = (1,) if not card.has_wgmma else (4, 2, 1) if height <= 32 else (2, 1)
+    tiles = (ManyRowsTile.of(card, coding, height, slices, residents) for slices in widths)
+    return next(tile for tile in tiles if tile.stages >= 3), splits
 
 
 def matmul_tile(M: int, input_bytes: int) -> MatmulTile:

@@ -60,7 +60,7 @@ def footprint(launch, fmt, dtype):
     """What a launch's shared memory depends on."""
     if launch.kernel is few_rows_kernel:  # only the final sum over warps goes through shared memory
         tile = launch.arguments[-3]
-        return tile.rows.value, tile.strips.value, tile.warps.value
+        return tile.rows.value, tile.strips.value, tile.warps.value, tile.sets.value
     if launch.kernel is many_rows_kernel:  # its ring is sized to fit, which `test_cross_compile.py` checks for all
         return launch.arguments[-2].rows.value, launch.arguments[-2].tail.value
     if launch.kernel is matmul_kernel:
@@ -75,7 +75,7 @@ def linears(card):
     distinct = {}
     for dtype, (scheme, group_size), (N, K), M in itertools.product(DTYPES, codings, shapes, rows):
         fmt, x = Format.of(scheme, N, K, group_size, "tiled"), torch.empty(M, K, dtype=dtype)
-        if gpu.regime(card, x, fmt) != "scratch":
+        if gpu.regime(card, x, fmt, N) != "scratch":
             for launch in launches_of(card, x, [Layer(fmt, parts_of(fmt), x)]):
                 distinct.setdefault((launch.kernel, footprint(launch, fmt, dtype)), launch)
                 if K == 4096 and (launch.kernel is few_rows_kernel or M == 1000):

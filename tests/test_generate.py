@@ -4,11 +4,13 @@ import copy
 import gc
 import logging
 import weakref
+from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
 from torch._dynamo.utils import counters
+from torch._inductor.compile_fx import compile_fx
 
 import qcompile
 from qcompile.generation import loop
@@ -92,6 +94,16 @@ def test_other_families_match_their_twins_past_a_sliding_window(family, changes,
     model, inputs = qcompile.quantize(tiny_llama(DTYPE, family, initializer_range=0.06, **changes)), prompt(21, 5)
     output = qcompile.generate(model, **inputs, max_new_tokens=200, **LOGITS)
     assert reasons() == []
+    assert_each_step_matches(twin_of(model), output, inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("layers", "compiles"), [(2, 1), (32, 0)])
+def test_a_step_that_is_nearly_all_fused_does_not_wait_for_inductor(layers, compiles):
+    model, inputs = qcompile.quantize(tiny_llama(DTYPE, num_hidden_layers=layers)), prompt(9, 4)
+    with patch("qcompile.backend.entry.compile_fx", wraps=compile_fx) as inductor:
+        output = qcompile.generate(model, **inputs, max_new_tokens=12, **LOGITS)
+    assert inductor.call_count == compiles
     assert_each_step_matches(twin_of(model), output, inputs)
 
 

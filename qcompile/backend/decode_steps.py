@@ -65,6 +65,20 @@ def needs_host(program: Program) -> bool:
     return get_first_incompatible_cudagraph_node(program.module) is not None
 
 
+def is_nearly_all_fused(program: Program) -> bool:
+    """Whether a step on a GPU has so few other launches that fusing them would gain a few percent at most."""
+    fused = list(program.calls(ops.linear, ops.fused_linear, ops.attention, ops.add_norm))
+    others = [
+        node
+        for node in program.graph.nodes
+        if isinstance(node.target, OpOverload)
+        and node.target.namespace != "qcompile"
+        and _storage(node)
+        and (node.target._schema.is_mutable or _storage(node) not in map(_storage, node.all_input_nodes))
+    ]
+    return all(value(node.all_input_nodes[0]).is_cuda for node in fused) and 5 * len(others) < len(fused)
+
+
 def makes_a_cache(program: Program) -> bool:
     """Whether a graph hands on a KV cache of its own making, which must not lie in memory that a replay reuses."""
     given = {_storage(node) for node in program.graph.find_nodes(op="placeholder")}

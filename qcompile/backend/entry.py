@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from qcompile import passes
 from qcompile.backend import frames
 from qcompile.backend.binder import Binder, Binding, verdict
-from qcompile.backend.decode_steps import Replayer, makes_a_cache
+from qcompile.backend.decode_steps import Replayer, is_nearly_all_fused, makes_a_cache
 from qcompile.backend.retrace import retrace
 from qcompile.options import Options
 from qcompile.plan import Program
@@ -77,7 +77,12 @@ def _inductor_settings(program: Program, mode: str | None, is_replayed: bool) ->
 
 
 def _compile(
-    program: Program, captured: GraphModule, inputs: Sequence[Any], before: list[Node], mode: str | None
+    program: Program,
+    captured: GraphModule,
+    inputs: Sequence[Any],
+    before: list[Node],
+    mode: str | None,
+    may_skip_inductor: bool,
 ) -> Binder:
     """Drops the float weights that nothing reads, puts the parts last, and hands the rest to Inductor."""
     position = {id(inputs[i]): i for i, node in enumerate(before) if node in program.weights}
@@ -102,10 +107,12 @@ def _compile(
     if floats:
         frames.keep_below_recompile_limit(captured)
     replayer = None if options.cudagraphs is False or mode == "max-autotune-no-cudagraphs" else Replayer.of(program)
-    settings = _inductor_settings(program, mode, replayer is not None)
-    with TracingContext.get().fake_mode, torch.inference_mode(False):  # type: ignore[union-attr]
-        fakes = [torch.empty(value(n).shape, dtype=value(n).dtype, device=value(n).device) for n in parts]
-    compiled: Any = compile_fx(module, [inputs[i] for i in kept] + fakes, config_patches=settings)
+    compiled: Any = module.forward
+    if not (may_skip_inductor and is_nearly_all_fused(program)):
+        settings = _inductor_settings(program, mode, replayer is not None)
+        with TracingContext.get().fake_mode, torch.inference_mode(False):  # type: ignore[union-attr]
+            fakes = [torch.empty(value(n).shape, dtype=value(n).dtype, device=value(n).device) for n in parts]
+        compiled = compile_fx(module, [inputs[i] for i in kept] + fakes, config_patches=settings)
     if replayer is not None:
         compiled = functools.partial(replayer, compiled)
     bindings = [
@@ -129,9 +136,11 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
     name: str | None = None,
+    may_skip_inductor: bool = False,
 ) -> Callable[..., Any]:
+    """`may_skip_inductor` is for a caller that replays the graph itself, and so does not feel the host's cost."""
     program = _program(captured, inputs, Options.parse(options or {}))
     before = program.graph.find_nodes(op="placeholder")
     passes.run_all(program)
     _report(program)
-    return _compile(program, captured, inputs, before, mode)
+    return _compile(program, captured, inputs, before, mode, may_skip_inductor)

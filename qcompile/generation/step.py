@@ -1,5 +1,6 @@
 """A model's decode step, compiled once for caches of every length."""
 
+import functools
 import types
 import weakref
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from qcompile.backend import frames
 from qcompile.backend.decode_steps import needs_host
+from qcompile.backend.entry import backend
 from qcompile.generation.cache import StepCache
 from qcompile.options import Options
 from qcompile.plan.program import Program
@@ -67,7 +69,8 @@ class Step:
         own = types.FunctionType(_forward.__code__.replace(), _forward.__globals__)
         passes = [*Options.parse(self.options).passes, _refuse_host_work]
         options: dict[str, Any] = self.options | {"passes": passes, "cudagraphs": False}
-        self.compiled = torch.compile(own, backend="qcompile", fullgraph=True, dynamic=False, options=options)
+        compiler = functools.partial(backend, may_skip_inductor=True)
+        self.compiled = torch.compile(own, backend=compiler, fullgraph=True, dynamic=False, options=options)
 
     def __call__(self, model: nn.Module, inputs: Inputs) -> Tensor:
         if self.is_whole is not False:
