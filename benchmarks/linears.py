@@ -100,8 +100,8 @@ def main() -> None:
         for contender in given.contenders:
             times = results.setdefault(model, {})[contender] = measure(contender, model, given.rows)
             print(f"{contender:24}" + "".join(f"{time:8.1f}" for time in times.values()), flush=True)
-    if given.output:
-        given.output.write_text(json.dumps(results, indent=1) + "\n")
+            if given.output:
+                given.output.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":
