@@ -57,8 +57,9 @@ def _input(rows: int, K: int) -> Tensor:
 
 
 @torch.no_grad()
-def warm(contender: str, shape: tuple[int, int], row_counts: list[int]) -> None:
-    """Fills the contender's cache of compiled kernels."""
+def warm(job: tuple[str, tuple[int, int], list[int]]) -> None:
+    """Fills a contender's cache of compiled kernels."""
+    contender, shape, row_counts = job
     layer = CONTENDERS[contender](*shape)
     for rows in row_counts:
         layer(_input(rows, shape[1]))
@@ -86,13 +87,10 @@ def main() -> None:
     given = parser.parse_args()
     if given.jobs:
         shapes = {shape for model in given.models for shape in linears(model)}
-        jobs = [
-            (name, shape, given.rows)
-            for name, shape in itertools.product(given.contenders, shapes)
-            if "cuBLAS" not in name
-        ]
+        ours = [name for name in given.contenders if name.startswith("qcompile")]  # Humming takes every core by itself
+        jobs = [(name, shape, given.rows) for name, shape in itertools.product(ours, shapes)]
         with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(warm, *zip(*jobs, strict=True)))
+            list(pool.map(warm, jobs))
     results = {"card": torch.cuda.get_device_name(), "read_bytes_per_second": read_bytes_per_second()}
     print(f"{results['card']}, reads {results['read_bytes_per_second'] / 1e12:.2f} TB/s; microseconds a layer")
     for model in given.models:

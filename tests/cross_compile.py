@@ -61,7 +61,7 @@ def footprint(launch, fmt, dtype):
     if launch.kernel is few_rows_kernel:  # only the final sum over warps goes through shared memory
         tile = launch.arguments[-3]
         return tile.rows.value, tile.strips.value, tile.warps.value, tile.sets.value
-    if launch.kernel is many_rows_kernel:  # its ring is sized to fit, which `test_cross_compile.py` checks for all
+    if launch.kernel is many_rows_kernel:  # `ManyRowsTile.of` sizes the ring to fit, whatever the format
         return launch.arguments[-2].rows.value, launch.arguments[-2].tail.value
     if launch.kernel is matmul_kernel:
         return launch.arguments[-3:], fmt.bits, dtype.itemsize
@@ -95,7 +95,7 @@ def others(card):
 
 def fused_linears(card):
     fmt = Format(4, 14336, 4096, 128, "tiled")
-    for dtype, M, kind in [(torch.bfloat16, 1, "rms"), (torch.half, 1, "layer"), (torch.half, 1000, None)]:
+    for dtype, M, kind in [(torch.bfloat16, 1, "rms"), (torch.half, 1, "layer"), (torch.half, 500, None)]:
         x, y = torch.empty(M, fmt.K, dtype=dtype), torch.empty(M, fmt.N, dtype=dtype)
         layer, norm = Layer(fmt, parts_of(fmt), x), kind and Norm(kind, 1e-5, x, x if kind == "layer" else None)
         yield from launches_of(card, x, [layer] * 2, norm, Epilogue("gelu", 0, y))

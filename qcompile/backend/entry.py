@@ -69,11 +69,18 @@ def _inductor_settings(program: Program, mode: str | None, is_replayed: bool) ->
     settings = dict(list_mode_options(mode)) if mode else {}
     if program.options.cudagraphs or settings.get("triton.cudagraphs"):
         settings["triton.cudagraphs"] = not is_replayed and not makes_a_cache(program)
-    if any(value(node).is_cpu for node in program.calls(aten.index.Tensor)):
-        # With this on, the C++ that checks an index made by `arange` can use a variable before declaring it.
-        # transformers' attention masks meet that at dynamic lengths.
-        settings["constant_and_index_propagation"] = False
     return settings
+
+
+def _hide_cpu_indices(program: Program) -> None:
+    """Where Inductor traces an index to an `arange`, the C++ that checks it can use a variable before declaring it.
+
+    transformers' attention masks meet that at dynamic lengths, on torch 2.11. Inductor does not see through `| 0`.
+    """
+    for node in program.calls(aten.index.Tensor):
+        for index in node.all_input_nodes[1:]:
+            if value(node).is_cpu and value(index).dtype == torch.int64:
+                node.replace_input_with(index, program.insert(node, aten.bitwise_or.Scalar, index, 0, val=value(index)))
 
 
 def _compile(
@@ -98,6 +105,7 @@ def _compile(
     for node in program.weights:
         if not node.users:
             program.graph.erase_node(node)
+    _hide_cpu_indices(program)
     module = program.module
     module.meta["dynamo_compile_id"] = captured.meta["dynamo_compile_id"]
     module._param_name_to_source = {}  # type: ignore[assignment]
