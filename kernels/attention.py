@@ -26,11 +26,11 @@ def prepared(Rows: tl.tensor, d: tl.tensor, Gain: tl.tensor, Cos: tl.tensor, Sin
         turns, low = d < H.rotated, d < H.rotated // 2
         mirror = tl.where(low, d + H.rotated // 2, d - H.rotated // 2)
         other = amplify(
-            tl.load(Rows + mirror, mask=turns, other=0.0).to(tl.float32), Gain, None, mirror, turns, H.plus_one
+            tl.load(Rows + mirror, mask=turns, other=0.0).to(tl.float32), Gain, None, None, mirror, turns, H.plus_one
         )
         at = tl.program_id(0).to(tl.int64) * table_stride + d
         cos, sin = tl.load(Cos + at, mask=turns, other=1.0), tl.load(Sin + at, mask=turns, other=0.0)
-    y = amplify(x, Gain, None, d, d < H.width, H.plus_one)
+    y = amplify(x, Gain, None, None, d, d < H.width, H.plus_one)
     if Cos is not None:
         y = y * cos.to(tl.float32) + tl.where(low, -other, other) * sin.to(tl.float32)
     if H.normed:

@@ -40,12 +40,12 @@ def _joined(products: list[Tensor]) -> Tensor:
 
 def _nibbles_product(x: Tensor, fmt: Format, parts: list[Tensor]) -> Tensor:
     x, dtype = inputs.rounded(x, fmt.input_dtype), _float_dtype()
-    if len(x) >= (64 if dtype == torch.bfloat16 else 512) * 4 // fmt.bits:
+    if len(x) >= (64 if dtype == torch.bfloat16 else 512) * 4 // fmt.field_bits:
         x = pad_to(x.to(dtype), len(x), cpu.padded_width(fmt))
         return _joined([x @ cpu.decode_transposed(fmt, parts[0], parts[1], rows, dtype) for rows in _panels(fmt)])
     x = pad_to(x.bfloat16(), len(x), cpu.padded_width(fmt))
-    x = x if fmt.bits == 4 else torch.cat([x, x], dim=1)
-    return torch._weight_int4pack_mm_for_cpu(x, parts[0], cpu.block_width(fmt), parts[1])
+    x = x if fmt.field_bits == 4 else torch.cat([x, x], dim=1)
+    return torch._weight_int4pack_mm_for_cpu(x, cpu.nibbles_of(fmt, parts[0]), cpu.block_width(fmt), parts[1])
 
 
 def _values(codes: Tensor, fmt: Format) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from qcompile.formats import inputs, transforms
 from qcompile.formats.format import Format, LayoutName
 from qcompile.formats.packed import PackedWeight
-from qcompile.kernels.fusion import Attention, Epilogue, Layer, Norm
+from qcompile.kernels.fusion import Attention, Epilogue, Layer, Norm, scale_columns
 
 
 @functools.cache
@@ -30,7 +30,11 @@ def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> 
     if x.numel() == 0:
         return x.new_empty(shape)
     rows = x.reshape(-1, fmt.K)
-    if transforms.has_input_transform(fmt):
+    if fmt.column_scaled and transforms.fit_fused_kernels(fmt):
+        if fmt.layout == "tiled":
+            return fused_linear(x, [Layer(fmt, parts, bias)], None, Epilogue())[0]
+        rows, (fmt, parts, _) = scale_columns(rows, parts[-1]), Layer(fmt, parts).unscaled()
+    elif transforms.has_input_transform(fmt):
         rows = transforms.transform_input(rows, PackedWeight.of(fmt, parts).parts).to(x.dtype)
     if transforms.has_output_transform(fmt):
         y = _kernels(fmt.layout).linear(rows.contiguous(), fmt, parts, None)

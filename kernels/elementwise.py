@@ -1,6 +1,6 @@
 """Norms and epilogues in float32: as functions that other kernels call, and as kernels for where none does.
 
-    norm_kernel       y[m] = norm(x[m]) + residual                  one block to a row
+    norm_kernel       y[m] = norm(x[m]) * columns + residual        one block to a row
     epilogue_kernel   y = activation(y) * other + residual          in place
 
 The functions name no layout, so Gluon kernels call them too.
@@ -23,14 +23,16 @@ def statistics(x: tl.tensor, inside: tl.tensor, eps: tl.tensor, K: tl.constexpr,
 
 
 @triton.jit
-def amplify(x: tl.tensor, Gain: tl.tensor, Shift: tl.tensor, k: tl.tensor, inside: tl.tensor,
+def amplify(x: tl.tensor, Gain: tl.tensor, Shift: tl.tensor, Columns: tl.tensor, k: tl.tensor, inside: tl.tensor,
             PLUS_ONE: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """A norm's gain and shift, at the columns `k`."""
+    """A norm's gain and shift, and then a weight's column scales, at the columns `k`."""
     if Gain is not None:
         gain = tl.load(Gain + k, mask=inside, other=0.0).to(tl.float32)
         x *= gain + 1 if PLUS_ONE else gain
     if Shift is not None:
         x += tl.load(Shift + k, mask=inside, other=0.0).to(tl.float32)
+    if Columns is not None:
+        x *= tl.load(Columns + k, mask=inside, other=0.0).to(tl.float32)
     return x
 
 
@@ -62,19 +64,23 @@ def activate(y: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def norm_kernel(Y: tl.tensor, X: tl.tensor, Gain: tl.tensor, Shift: tl.tensor, Residual: tl.tensor, eps: tl.float32,
-                K: tl.constexpr, KIND: tl.constexpr, PLUS_ONE: tl.constexpr, BLOCK: tl.constexpr,
+def norm_kernel(Y: tl.tensor, X: tl.tensor, Gain: tl.tensor, Shift: tl.tensor, Columns: tl.tensor, Residual: tl.tensor,
+                eps: tl.float32, K: tl.constexpr, KIND: tl.constexpr, PLUS_ONE: tl.constexpr, BLOCK: tl.constexpr,
                 CHAINED: tl.constexpr) -> None:  # fmt: skip
     chain.release(CHAINED)
     k = tl.arange(0, BLOCK)
     at = tl.program_id(0).to(tl.int64) * K + k
     if CHAINED and Gain is not None:
         chain.prefetch(Gain, tl.where(tl.program_id(0) == 0, K, 0))
+    if CHAINED and Columns is not None:
+        chain.prefetch(Columns, tl.where(tl.program_id(0) == 0, K, 0))
     chain.wait(CHAINED)
     x = tl.load(X + at, mask=k < K, other=0.0).to(tl.float32)
     residual = 0.0 if Residual is None else tl.load(Residual + at, mask=k < K).to(tl.float32)
-    mean, factor = statistics(x, k < K, eps, K, KIND)
-    tl.store(Y + at, amplify((x - mean) * factor, Gain, Shift, k, k < K, PLUS_ONE) + residual, mask=k < K)
+    if KIND is not None:
+        mean, factor = statistics(x, k < K, eps, K, KIND)
+        x = (x - mean) * factor
+    tl.store(Y + at, amplify(x, Gain, Shift, Columns, k, k < K, PLUS_ONE) + residual, mask=k < K)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""`epilogue(norm(x) @ C.T + bias)` for 1 to 16 rows of `x` and up to four `C`. Bound by the bytes of `C`; needs sm_80.
+"""`epilogue(norm(x) * columns @ C.T + bias)` for 1 to 16 rows and up to four `C`. Bound by their bytes; needs sm_80.
 
 A block owns a few strips of 16 outputs, and its warps share out K. Weights are operand A of the tensor-core multiply,
 straight from global memory. Four things keep the arithmetic well under the time that the bytes take:
@@ -28,9 +28,11 @@ from qcompile.kernels.fragments import (
     diagonal,
     issue_loads,
     multiply,
+    plane_words,
     product_layout,
     stack,
     sums_layout,
+    widened,
     words_layout,
 )
 
@@ -40,11 +42,12 @@ LIFT = gl.constexpr(2.0**80)
 @gluon.jit
 def _fetch(strips: gl.tuple, step: gl.tensor, RAGGED: gl.constexpr, F: gl.constexpr, T: gl.constexpr) -> gl.tuple:
     """One step of each strip: its tiles of codes, and the scale and zero point of each column's span."""
-    L: gl.constexpr = words_layout(T.warps)
     S: gl.constexpr = sums_layout(T.warps)
     COUNT: gl.constexpr = T.spans * T.span // F.tile
-    tile = (step * T.warps + axis(T.warps, 0, L)) * COUNT
-    word = tile * 128 + axis(8, 1, L) * 16 + axis(16, 2, L)
+    SIZE: gl.constexpr = 32 * min(F.stored, 4)
+    places = (plane_words(step, COUNT, 4 if F.stored >= 4 else 2, T.warps, SIZE),)
+    if F.stored == 3:
+        places += (plane_words(step, COUNT, 1, T.warps, SIZE),)
     group = ((step * T.warps + axis(T.warps, 0, S)) * T.spans + axis(8, 1, S) // T.rows) * T.span // F.group
     if RAGGED:
         group = gl.minimum(group, F.groups - 1)
@@ -54,8 +57,12 @@ def _fetch(strips: gl.tuple, step: gl.tensor, RAGGED: gl.constexpr, F: gl.conste
         Codes, Scale, Zero = strips[s]
         tiles = ()
         for i in gl.static_range(COUNT):
-            inside = tile + i < F.tiles if RAGGED else None
-            tiles += (gl.load(Codes + word + i * 128, mask=inside, eviction_policy="evict_first"),)
+            planes = ()
+            for p in gl.static_range(len(places)):
+                tile, word = places[p]
+                inside = tile + i < F.tiles if RAGGED else None
+                planes += (gl.load(Codes + word + (i * SIZE + p * 64), mask=inside, eviction_policy="evict_first"),)
+            tiles += (planes,)
         scale = gl.load(Scale + entry, eviction_policy="evict_first")
         fetched += ((tiles, scale, gl.load(Zero + entry, eviction_policy="evict_first")),)
     return fetched
@@ -76,7 +83,7 @@ def _pieces(x: gl.tensor) -> gl.tuple:
 @gluon.jit
 def _inputs(
     source: gl.tuple, squares: gl.tensor, step: gl.tensor, RAGGED: gl.constexpr, F: gl.constexpr, T: gl.constexpr,
-    J: gl.constexpr, Gain: gl.tensor, Shift: gl.tensor,
+    J: gl.constexpr, Gain: gl.tensor, Shift: gl.tensor, Columns: gl.tensor,
 ) -> gl.tuple:  # fmt: skip
     """One step's operands B, one for each 32 columns of a span, and the running sums of squares."""
     X, first_row, M, mean, factor = source
@@ -100,8 +107,11 @@ def _inputs(
                 gain = gl.load(Gain + at, mask=inside, other=0.0)
                 x = x * gain + x if J.plus_one else x * gain
         elif J.norm is not None:
-            normed = amplify((x.to(gl.float32) - mean) * factor, Gain, Shift, at, inside, J.plus_one)
+            normed = amplify((x.to(gl.float32) - mean) * factor, Gain, Shift, Columns, at, inside, J.plus_one)
             x = gl.where(inside, normed, 0.0).to(x.dtype)
+        if Columns is not None and (J.late_norm or J.norm is None):
+            columns = gl.load(Columns + at, mask=inside, other=0.0)
+            x = x * columns if columns.dtype == x.dtype else (x.to(gl.float32) * columns.to(gl.float32)).to(x.dtype)
         operands += (_pieces(x),)
     return operands, squares
 
@@ -125,7 +135,7 @@ def _accumulate(totals: gl.tuple, fetched: gl.tuple, operands: gl.tuple, F: gl.c
         for j in gl.static_range(T.spans * T.span // WIDE):
             product = nothing
             for i in gl.static_range(len(operands)):
-                even, odd = decode(tiles[j * (WIDE // F.tile) + i // EIGHTS], i % EIGHTS, F.bits)
+                even, odd = decode(widened(tiles[j * (WIDE // F.tile) + i // EIGHTS], F), i % EIGHTS, F.bits)
                 product = multiply(even, odd, operands[i], product)
             sums = gl.where((owner == j) | (j == 0), by_column(product), sums)
         updated += (totals[s] + (sums + zero.to(gl.float32) * per_zero) * scale.to(gl.float32),)
@@ -135,14 +145,14 @@ def _accumulate(totals: gl.tuple, fetched: gl.tuple, operands: gl.tuple, F: gl.c
 @gluon.jit
 def _step(
     totals: gl.tuple, squares: gl.tensor, fetched: gl.tuple, source: gl.tuple, step: gl.tensor, RAGGED: gl.constexpr,
-    F: gl.constexpr, T: gl.constexpr, J: gl.constexpr, Gain: gl.tensor, Shift: gl.tensor,
+    F: gl.constexpr, T: gl.constexpr, J: gl.constexpr, Gain: gl.tensor, Shift: gl.tensor, Columns: gl.tensor,
 ) -> gl.tuple:  # fmt: skip
     """Adds one step to the totals of each set of rows."""
     X, M, mean, factor = source
     updated = ()
     for i in gl.static_range(T.sets):
         rows = (X, (gl.program_id(1) * T.sets + i) * T.rows, M, mean, factor)
-        operands, squares = _inputs(rows, squares, step, RAGGED, F, T, J, Gain, Shift)
+        operands, squares = _inputs(rows, squares, step, RAGGED, F, T, J, Gain, Shift, Columns)
         updated += (_accumulate(totals[i], fetched, operands, F, T),)
     return updated, squares
 
@@ -174,8 +184,8 @@ def _own(options: gl.tuple, side: gl.constexpr, J: gl.constexpr) -> gl.tensor:
 @gluon.jit(do_not_specialize=["M"])
 def few_rows_kernel(
     X: gl.tensor, Codes: gl.tuple, Scales: gl.tuple, Zeros: gl.tuple, Biases: gl.tuple, Ys: gl.tuple, Gain: gl.tensor,
-    Shift: gl.tensor, Residual: gl.tensor, eps: gl.float32, M: gl.int32, F: gl.constexpr, T: gl.constexpr,
-    J: gl.constexpr, CHAINED: gl.constexpr,
+    Shift: gl.tensor, Columns: gl.tensor, Residual: gl.tensor, eps: gl.float32, M: gl.int32, F: gl.constexpr,
+    T: gl.constexpr, J: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     STEP: gl.constexpr = T.warps * T.spans * T.span
     STEPS: gl.constexpr = (F.K + STEP - 1) // STEP
@@ -189,7 +199,7 @@ def few_rows_kernel(
     for side in gl.static_range(J.sides):
         for s in gl.static_range(EACH):
             strip = gl.minimum(first + s, (N - 1) // 16).to(gl.int64)
-            codes, table = _own(Codes, side, J) + strip * (F.tiles * 128), strip * (F.groups * 16)
+            codes, table = _own(Codes, side, J) + strip * (F.tiles * 32 * min(F.stored, 4)), strip * (F.groups * 16)
             strips += ((codes, _own(Scales, side, J) + table, _own(Zeros, side, J) + table),)
             totals += (gl.zeros([T.warps, 8, 16], gl.float32, sums_layout(T.warps)),)
     for step in gl.static_range(max(T.depth, 1)):
@@ -199,6 +209,8 @@ def few_rows_kernel(
     n = first * 16 + result % (EACH * 16)
     if CHAINED and Gain is not None:
         chain.prefetch(Gain, gl.where(gl.program_id(0) == 0, F.K, 0))
+    if CHAINED and Columns is not None:
+        chain.prefetch(Columns, gl.where(gl.program_id(0) == 0, F.K, 0))
     chain.wait(CHAINED)
 
     biases = ()
@@ -218,13 +230,15 @@ def few_rows_kernel(
     if T.depth == 0:
         current = fetched[0]
         for turn in range(STEPS):
-            totals, squares = _step(totals, squares, current, source, turn, F.K % STEP != 0, F, T, J, Gain, Shift)
+            totals, squares = _step(
+                totals, squares, current, source, turn, F.K % STEP != 0, F, T, J, Gain, Shift, Columns
+            )
             if turn + 1 < STEPS:
                 current = _fetch(strips, turn + 1, F.K % STEP != 0, F, T)
     else:
         for step in gl.static_range(STEPS):
             totals, squares = _step(
-                totals, squares, fetched[step], source, step, (step + 1) * STEP > F.K, F, T, J, Gain, Shift
+                totals, squares, fetched[step], source, step, (step + 1) * STEP > F.K, F, T, J, Gain, Shift, Columns
             )
             if step + T.depth < STEPS:
                 fetched += (_fetch(strips, step + T.depth, (step + T.depth + 1) * STEP > F.K, F, T),)

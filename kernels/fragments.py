@@ -4,6 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from qcompile.kernels.narrow import high_bit, low_bits
+
 
 @gluon.jit
 def axis(size: gl.constexpr, dim: gl.constexpr, L: gl.constexpr) -> gl.tensor:
@@ -26,8 +28,8 @@ def stack(tensors: gl.tuple, first: gl.constexpr, stride: gl.constexpr) -> gl.te
 
 
 @gluon.constexpr_function
-def words_layout(warps: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout([1, 1, 4], [1, 8, 4], [warps, 1, 1], [2, 1, 0])
+def words_layout(warps: int, each: int = 4) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 1, each], [1, 8, 4], [warps, 1, 1], [2, 1, 0])
 
 
 @gluon.constexpr_function
@@ -68,6 +70,28 @@ def multiply(even: gl.tensor, odd: gl.tensor, pieces: gl.tuple, total: gl.tensor
     for i in gl.static_range(len(pieces)):
         total = mma_v2(weights, pieces[i], total)
     return total
+
+
+@gluon.jit
+def plane_words(step: gl.tensor, COUNT: gl.constexpr, EACH: gl.constexpr, WARPS: gl.constexpr,
+                SIZE: gl.constexpr) -> gl.tuple:  # fmt: skip
+    """The first of each warp's `COUNT` tiles in a step, and its words in a plane that has `EACH` for a cell."""
+    L: gl.constexpr = words_layout(WARPS, EACH)
+    tile = (step * WARPS + axis(WARPS, 0, L)) * COUNT
+    return tile, tile * SIZE + axis(8, 1, L) * (4 * EACH) + axis(4 * EACH, 2, L)
+
+
+@gluon.jit
+def widened(planes: gl.tuple, F: gl.constexpr) -> gl.tensor:
+    """A tile's words."""
+    if F.stored >= 4:
+        return planes[0]
+    else:
+        L: gl.constexpr = words_layout(planes[0].shape[0])
+        words = gl.convert_layout(low_bits(planes[0], (planes[0].shape[0], 8, 16)), L, assert_trivial=True)
+        if F.stored == 3:
+            words |= gl.convert_layout(high_bit(planes[1], (planes[0].shape[0], 8, 16)), L, assert_trivial=True)
+        return words
 
 
 @gluon.jit

@@ -11,6 +11,7 @@ from torch import Tensor
 from qcompile.formats import transforms
 from qcompile.formats.format import Format
 
+COLUMNS_DIFFER = "their column scales differ"
 WIDEST_NORM = 2**15  # a block holds a whole row
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -25,17 +26,29 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def fusion_fault(formats: Sequence[Format]) -> str | None:
     """Why one fused kernel cannot read weights of these formats."""
-    if any(transforms.specs(fmt) for fmt in formats):
+    if not all(map(transforms.fit_fused_kernels, formats)):
         return "a weight has transforms"
-    if len({replace(fmt, N=1) for fmt in formats}) > 1:
+    if len({replace(fmt.unscaled, N=1) for fmt in formats}) > 1:
         return f"their formats differ ({', '.join(fmt.label for fmt in formats)})"
-    return None
+    return COLUMNS_DIFFER if len({fmt.column_scaled for fmt in formats}) > 1 else None
 
 
 class Layer(NamedTuple):
     format: Format
     parts: list[Tensor]
     bias: Tensor | None = None
+
+    @property
+    def columns(self) -> Tensor | None:
+        """What the input is multiplied by. A fused kernel takes its first layer's for all."""
+        return self.parts[-1] if self.format.column_scaled else None
+
+    def unscaled(self) -> "Layer":
+        return self if self.columns is None else Layer(self.format.unscaled, self.parts[:-1], self.bias)
+
+
+def scale_columns(x: Tensor, columns: Tensor | None) -> Tensor:
+    return x if columns is None else (x * columns).to(x.dtype)
 
 
 class Norm(NamedTuple):

@@ -10,15 +10,16 @@ from torch import Tensor
 from qcompile.formats import inputs
 from qcompile.formats.bits import round_up
 from qcompile.formats.format import Format
-from qcompile.kernels.fusion import Epilogue, Layer, Norm
+from qcompile.kernels.fusion import WIDEST_NORM, Epilogue, Layer, Norm, scale_columns
 from qcompile.kernels.gpu_elementwise import (
     epilogue_launch,
     gather_launch,
     norm_launch,
     round_matrix_launch,
     round_rows_launch,
+    widen_launch,
 )
-from qcompile.kernels.gpu_products import few_rows_launch, many_rows_launches, matmul_launch, takes_norm
+from qcompile.kernels.gpu_products import few_rows_launch, many_rows_launches, matmul_launch, takes_prologue
 from qcompile.kernels.launch import Card, card_of
 from qcompile.kernels.tiles import FEW_ROWS, Shape, takes_two_sets
 
@@ -61,22 +62,24 @@ def round_matrix(y: Tensor, x: Tensor, peak: Tensor) -> None:
     round_matrix_launch(y, x, peak).run()
 
 
-def normed(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+def normed(x: Tensor, norm: Norm | None, residual: Tensor | None = None, columns: Tensor | None = None) -> Tensor:
+    if x.shape[1] > WIDEST_NORM:  # so there is no norm
+        return scale_columns(x, columns)
     y = x.new_empty(x.shape)
-    norm_launch(card_of(x.device), y, x, norm, residual).run()
+    norm_launch(card_of(x.device), y, x, norm, residual, columns).run()
     return y
 
 
 def _rounded(
-    card: Card, x: Tensor, norm: Norm | None, dtype: torch.dtype, as_codes: bool
+    card: Card, x: Tensor, norm: Norm | None, columns: Tensor | None, dtype: torch.dtype, as_codes: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The normed and rounded rows: their codes and units, or else their values."""
     M, K = x.shape
     if K > WIDEST_ROUNDING:  # wider than any fused norm
-        return inputs.rounded(x, dtype), None
+        return inputs.rounded(scale_columns(x, columns), dtype), None
     y = x.new_empty((M, round_up(K, 16)), dtype=dtype) if as_codes else x.new_empty((M, K))
     unit = x.new_empty(M, dtype=torch.float32) if as_codes else None
-    round_rows_launch(card, y, unit, x, norm, dtype).run()
+    round_rows_launch(card, y, unit, x, norm, columns, dtype).run()
     return y, unit
 
 
@@ -84,6 +87,14 @@ def _halves(layer: Layer) -> list[Layer]:
     half = replace(layer.format, N=layer.format.N // 2)
     biases = (None, None) if layer.bias is None else layer.bias.chunk(2)
     return [Layer(half, [part.chunk(2)[i] for part in layer.parts], biases[i]) for i in range(2)]
+
+
+def _widened(layer: Layer) -> Layer:
+    """With a 4-bit copy of its codes, in scratch memory."""
+    codes, *tables = layer.parts
+    wide = codes.new_empty((*codes.shape[:2], 8, 16))
+    widen_launch(wide, codes, layer.format.bits).run()
+    return Layer(replace(layer.format, bits=4), [wide, *tables], layer.bias)
 
 
 def _unfused(x: Tensor, layer: Layer, way: Regime) -> Tensor:
@@ -94,29 +105,39 @@ def _unfused(x: Tensor, layer: Layer, way: Regime) -> Tensor:
     return y
 
 
-def fused_linear(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Epilogue) -> list[Tensor]:
+def _products(
+    x: Tensor, layers: list[Layer], norm: Norm | None, columns: Tensor | None, epilogue: Epilogue
+) -> list[Tensor]:
     card, widths, fmt, dtype = card_of(x.device), epilogue.widths(layers), layers[0].format, x.dtype
     way, unit = regime(card, x, fmt, sum(layer.format.N for layer in layers)), None
     if epilogue.gate is not None:
         halves = layers if len(layers) == 2 else _halves(layers[0])
         layers = halves[::-1] if epilogue.gate else halves
     if fmt.input_dtype:
-        (x, unit), norm = _rounded(card, x, norm, fmt.input_dtype, way == "8-bit"), None
-    elif norm and not (way == "few rows" and takes_norm(x, norm)):
-        x, norm = normed(x, norm), None
+        (x, unit), norm, columns = _rounded(card, x, norm, columns, fmt.input_dtype, way == "8-bit"), None, None
+    elif (norm or columns is not None) and not (way == "few rows" and takes_prologue(x, norm)):
+        x, norm, columns = normed(x, norm, None, columns), None, None
     if way in ("portable", "scratch"):
         ys = [_unfused(x, layer, way) for layer in layers]
         launches = [] if epilogue.is_empty else [epilogue_launch(ys, epilogue)]
     else:
         ys = [x.new_empty((len(x), N), dtype=dtype) for N in widths]
         if way == "few rows":
-            launches = [few_rows_launch(card, x, layers, ys, norm, epilogue)]
+            launches = [few_rows_launch(card, x, layers, ys, norm, columns, epilogue)]
         else:
+            layers = layers if fmt.bits >= 4 else list(map(_widened, layers))
             launches = many_rows_launches(card, x.clone() if x.data_ptr() % 16 else x, unit, layers, ys, epilogue)
+            if fmt.bits < 4:  # it must not start early, since it reads its weights at once
+                launches[0].options["launch_pdl"] = False
     for launch in launches:
         launch.run()
     return ys[: len(widths)]
 
 
+def fused_linear(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Epilogue) -> list[Tensor]:
+    return _products(x, [layer.unscaled() for layer in layers], norm, layers[0].columns, epilogue)
+
+
 def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> Tensor:
-    return fused_linear(x, [Layer(fmt, parts, bias)], None, Epilogue())[0]
+    """With the core alone."""
+    return _products(x, [Layer(fmt, parts, bias)], None, None, Epilogue())[0]

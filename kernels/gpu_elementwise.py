@@ -8,6 +8,7 @@ from qcompile.formats.format import Format
 from qcompile.kernels.elementwise import epilogue_kernel, norm_kernel
 from qcompile.kernels.fusion import Epilogue, Norm
 from qcompile.kernels.launch import Card, Launch
+from qcompile.kernels.narrow import widen_kernel
 from qcompile.kernels.portable import gather_kernel
 from qcompile.kernels.rounding import round_matrix_kernel, round_rows_kernel
 from qcompile.kernels.tiles import power_of_two
@@ -25,6 +26,11 @@ def gather_launch(y: Tensor, index: Tensor | None, fmt: Format, parts: list[Tens
     )
 
 
+def widen_launch(wide: Tensor, codes: Tensor, bits: int) -> Launch:
+    block, tiles = 16, wide.numel() // 128
+    return Launch(widen_kernel, (ceil_div(tiles, block),), (wide, codes, tiles, bits, block), {})
+
+
 def _row_launch(card: Card, kernel: object, x: Tensor, *arguments: object) -> Launch:
     block = max(power_of_two(x.shape[1]), 16)
     warps = min(max(block // 512, 1), 16)
@@ -32,17 +38,19 @@ def _row_launch(card: Card, kernel: object, x: Tensor, *arguments: object) -> La
     return Launch(kernel, (len(x),), (*arguments, block, card.chains), options)
 
 
-def norm_launch(card: Card, y: Tensor, x: Tensor, norm: Norm, residual: Tensor | None) -> Launch:
-    kind, eps, gain, shift, plus_one = norm
-    return _row_launch(card, norm_kernel, x, y, x, gain, shift, residual, eps, x.shape[1], kind, plus_one)
+def norm_launch(
+    card: Card, y: Tensor, x: Tensor, norm: Norm | None, residual: Tensor | None, columns: Tensor | None
+) -> Launch:
+    kind, eps, gain, shift, plus_one = norm or (None, 0.0, None, None, False)
+    return _row_launch(card, norm_kernel, x, y, x, gain, shift, columns, residual, eps, x.shape[1], kind, plus_one)
 
 
 def round_rows_launch(
-    card: Card, y: Tensor, unit: Tensor | None, x: Tensor, norm: Norm | None, dtype: torch.dtype
+    card: Card, y: Tensor, unit: Tensor | None, x: Tensor, norm: Norm | None, columns: Tensor | None, dtype: torch.dtype
 ) -> Launch:
     kind, eps, gain, shift, plus_one = norm or (None, 0.0, None, None, False)
     settings = (eps, x.shape[1], kind, plus_one, dtype.is_floating_point)
-    return _row_launch(card, round_rows_kernel, x, y, unit, x, gain, shift, *settings)
+    return _row_launch(card, round_rows_kernel, x, y, unit, x, gain, shift, columns, *settings)
 
 
 def round_matrix_launch(y: Tensor, x: Tensor, peak: Tensor) -> Launch:

@@ -46,9 +46,9 @@ def _is_late(x: Tensor, norm: Norm) -> bool:
     return norm.kind == "rms" and norm.shift is None and in_bfloat16
 
 
-def takes_norm(x: Tensor, norm: Norm) -> bool:
-    """Whether the few-rows kernel applies this norm. Every block repeats that work, which pays only for few inputs."""
-    return len(x) <= 4 if _is_late(x, norm) else len(x) == 1 and x.shape[1] <= 8192
+def takes_prologue(x: Tensor, norm: Norm | None) -> bool:
+    """Whether the few-rows kernel applies a norm and column scales. Every block repeats that, so inputs must be few."""
+    return len(x) <= 4 if norm is None or _is_late(x, norm) else len(x) == 1 and x.shape[1] <= 8192
 
 
 def _parts(layers: list[Layer], index: int) -> tuple[Tensor, ...]:
@@ -76,14 +76,20 @@ def _few_rows_plan(card: Card, fmt: Format, M: int, input_bytes: int, job: Job) 
 
 
 def few_rows_launch(
-    card: Card, x: Tensor, layers: list[Layer], ys: list[Tensor], norm: Norm | None, epilogue: Epilogue
+    card: Card,
+    x: Tensor,
+    layers: list[Layer],
+    ys: list[Tensor],
+    norm: Norm | None,
+    columns: Tensor | None,
+    epilogue: Epilogue,
 ) -> Launch:
     kind, eps, gain, shift, plus_one = norm or (None, 0.0, None, None, False)
     late = norm is not None and _is_late(x, norm)
     job = Job(len(layers) // len(ys), epilogue.activation, tuple(y.shape[1] for y in ys), kind, late, plus_one)
     plan = _few_rows_plan(card, layers[0].format, len(x), x.itemsize, job)
-    tensors = (x, *(_parts(layers, i) for i in range(3)), _biases(layers), tuple(ys), gain, shift, epilogue.residual)
-    return plan._replace(arguments=(*tensors, eps, *plan.arguments))
+    tensors = (x, *(_parts(layers, i) for i in range(3)), _biases(layers), tuple(ys), gain, shift, columns)
+    return plan._replace(arguments=(*tensors, epilogue.residual, eps, *plan.arguments))
 
 
 def many_rows_launches(

@@ -9,6 +9,8 @@ Decoding is in float32, and so are sums. Offsets that can pass 2**31 are 64-bit.
 import triton
 import triton.language as tl
 
+from qcompile.kernels.narrow import high_bit, low_bits
+
 
 @triton.jit
 def _above(count: tl.tensor) -> tl.tensor:
@@ -41,14 +43,29 @@ def _cells(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_plane(Plane: tl.tensor, pair: tl.tensor, start: tl.tensor, K: tl.constexpr, BITS: tl.constexpr,
+                WIDTH: tl.constexpr, EACH: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """`EACH` words of a tile belong to a pair of rows."""
+    TILE: tl.constexpr = 256 // max(BITS, 4)
+    TILES: tl.constexpr = (K + TILE - 1) // TILE
+    SIZE: tl.constexpr = 32 * min(BITS, 4)
+    word = tl.arange(0, WIDTH // TILE * EACH)[None, :]
+    tile = tl.minimum(start // TILE + word // EACH, TILES - 1)
+    Plane += ((pair // 8).to(tl.int64) * (TILES * SIZE) + pair % 8 * EACH)[:, None]
+    return tl.load(Plane + tile * SIZE + word % EACH)
+
+
+@triton.jit
 def _load_words(Codes: tl.tensor, pair: tl.tensor, start: tl.tensor, K: tl.constexpr, BITS: tl.constexpr,
                 WIDTH: tl.constexpr) -> tl.tensor:  # fmt: skip
     """The words of `WIDTH` columns from `start`, for each pair of rows."""
-    TILE: tl.constexpr = 256 // BITS
-    TILES: tl.constexpr = (K + TILE - 1) // TILE
-    word = tl.arange(0, WIDTH * BITS // 16)[None, :]
-    tile = tl.minimum(start // TILE + word // 16, TILES - 1)
-    return tl.load(Codes + ((pair // 8).to(tl.int64) * (TILES * 128) + pair % 8 * 16)[:, None] + tile * 128 + word % 16)
+    if BITS >= 4:
+        words = _load_plane(Codes, pair, start, K, BITS, WIDTH, 16)
+    else:
+        words = low_bits(_load_plane(Codes, pair, start, K, BITS, WIDTH, 8), (pair.shape[0], WIDTH // 4))
+        if BITS == 3:
+            words |= high_bit(_load_plane(Codes + 64, pair, start, K, BITS, WIDTH, 4), (pair.shape[0], WIDTH // 4))
+    return words
 
 
 @triton.jit
@@ -75,6 +92,7 @@ def matmul_kernel(X: tl.tensor, Codes: tl.tensor, Scale: tl.tensor, Zero: tl.ten
                   M: tl.int32, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
                   E4M3: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
                   BLOCK_K: tl.constexpr) -> None:  # fmt: skip
+    FIELD: tl.constexpr = max(BITS, 4)
     LAST: tl.constexpr = (N + 15) // 16 * 16 - 1
     row_blocks = tl.cdiv(M, BLOCK_M)  # neighbouring blocks share their weights, which then come from L2
     m = (tl.program_id(0) % row_blocks).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -88,7 +106,7 @@ def matmul_kernel(X: tl.tensor, Codes: tl.tensor, Scale: tl.tensor, Zero: tl.ten
         k = start + tl.arange(0, BLOCK_K)
         x = tl.load(X + m[None, :] * K + k[:, None], mask=(m < M)[None, :] & (k < K)[:, None], other=0.0)
         words = _load_words(Codes, pair, start, K, BITS, BLOCK_K)
-        both = tl.reshape(tl.join(_cells(words, BITS), _cells(words >> BITS, BITS)), (BLOCK_N // 16, 8, BLOCK_K, 2))
+        both = tl.reshape(tl.join(_cells(words, FIELD), _cells(words >> FIELD, FIELD)), (BLOCK_N // 16, 8, BLOCK_K, 2))
         codes = tl.reshape(tl.permute(both, (0, 3, 1, 2)), (BLOCK_N, BLOCK_K))
         weights = _scaled(codes, Scale, Zero, n, start, K, GROUP, E4M3).to(x.dtype)
         total = tl.dot(weights, x, total, input_precision="tf32x3")
@@ -103,6 +121,7 @@ def gather_kernel(Y: tl.tensor, Index: tl.tensor, Codes: tl.tensor, Scale: tl.te
                   Factor: tl.tensor, factor: tl.float32, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr,
                   GROUP: tl.constexpr, E4M3: tl.constexpr, BLOCK_R: tl.constexpr,
                   BLOCK_K: tl.constexpr) -> None:  # fmt: skip
+    FIELD: tl.constexpr = max(BITS, 4)
     column_blocks: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     r = (tl.program_id(0) // column_blocks).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)
     start = tl.program_id(0) % column_blocks * BLOCK_K
@@ -112,7 +131,7 @@ def gather_kernel(Y: tl.tensor, Index: tl.tensor, Codes: tl.tensor, Scale: tl.te
         tl.device_assert((n >= 0) & (n < N), "index out of range in embedding")
     n = tl.minimum(tl.maximum(n, 0), N - 1).to(tl.int32)
     words = _load_words(Codes, n // 2, start, K, BITS, BLOCK_K)
-    values = _scaled(_cells(words >> (n % 2 * BITS)[:, None], BITS), Scale, Zero, n, start, K, GROUP, E4M3)
+    values = _scaled(_cells(words >> (n % 2 * FIELD)[:, None], FIELD), Scale, Zero, n, start, K, GROUP, E4M3)
     k = start + tl.arange(0, BLOCK_K)
     if Factor is not None:
         factor = tl.load(Factor).to(tl.float32)

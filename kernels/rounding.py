@@ -1,6 +1,6 @@
 """Rounding to 8 bits, by the formula of `formats/inputs.py`. Both kernels are bound by bytes.
 
-round_rows_kernel     norm(x[m]) against its own peak              one block to a row
+round_rows_kernel     norm(x[m]) * columns against its own peak    one block to a row
 round_matrix_kernel   a matrix against one peak, as int8           in any strides, so transposed too
 """
 
@@ -50,9 +50,9 @@ def _int8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def round_rows_kernel(Y: tl.tensor, Unit: tl.tensor, X: tl.tensor, Gain: tl.tensor, Shift: tl.tensor, eps: tl.float32,
-                      K: tl.constexpr, KIND: tl.constexpr, PLUS_ONE: tl.constexpr, E4M3: tl.constexpr,
-                      BLOCK: tl.constexpr, CHAINED: tl.constexpr) -> None:  # fmt: skip
+def round_rows_kernel(Y: tl.tensor, Unit: tl.tensor, X: tl.tensor, Gain: tl.tensor, Shift: tl.tensor,
+                      Columns: tl.tensor, eps: tl.float32, K: tl.constexpr, KIND: tl.constexpr, PLUS_ONE: tl.constexpr,
+                      E4M3: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr) -> None:  # fmt: skip
     """With `Unit`, writes codes in the order in which a tile's words give them. Without, writes their values."""
     TOP: tl.constexpr = 448.0 if E4M3 else 127.0
     chain.release(CHAINED)
@@ -62,7 +62,9 @@ def round_rows_kernel(Y: tl.tensor, Unit: tl.tensor, X: tl.tensor, Gain: tl.tens
     if KIND is not None:
         x = x.to(tl.float32)
         mean, factor = statistics(x, k < K, eps, K, KIND)
-        x = tl.where(k < K, amplify((x - mean) * factor, Gain, Shift, k, k < K, PLUS_ONE), 0.0)
+        x = tl.where(k < K, amplify((x - mean) * factor, Gain, Shift, Columns, k, k < K, PLUS_ONE), 0.0)
+    elif Columns is not None:
+        x = amplify(x.to(tl.float32), None, None, Columns, k, k < K, False)
     peak = _peak(x)
     x, unit = _scaled(x.to(tl.float32), peak, TOP), peak * TOP / (TOP * TOP)
     if Unit is None:

@@ -29,11 +29,12 @@ class Shape(NamedTuple):
     groups: int
     tile: int
     tiles: int
+    stored: int  # bits; a code is widened to `bits` as it is read
 
     @staticmethod
     def of(fmt: Format) -> "Shape":
         tile = tile_columns(fmt.bits)
-        return Shape(fmt.K, fmt.bits, fmt.group_width, fmt.groups, tile, ceil_div(fmt.K, tile))
+        return Shape(fmt.K, fmt.field_bits, fmt.group_width, fmt.groups, tile, ceil_div(fmt.K, tile), fmt.bits)
 
 
 class FewRowsTile(NamedTuple):

@@ -13,6 +13,7 @@ from qcompile.passes.gather_counters import gather_counters
 from qcompile.passes.merge_linears import merge_linears
 from qcompile.passes.quantize_ops import quantize_embedding, quantize_linear
 from qcompile.passes.tidy import tidy
+from qcompile.passes.trace_inputs import trace_inputs
 from qcompile.plan import InvalidExecutionPlan, Program, build_plan, choose_recipes, validate
 from qcompile.plan.program import Pass
 
@@ -48,13 +49,18 @@ def plan_weights(*programs: Program) -> None:
     for program in programs:
         run(program, CANONICALIZE)
     choose_recipes(*programs)
+    trace_inputs(*programs)
+
+
+def follow_recipes(*programs: Program) -> None:
+    """The steps after `plan_weights`, then the user's own passes."""
+    for program in programs:
+        run(program, (*REWRITE, *FUSE, *program.options.passes))
 
 
 def run_all(*programs: Program) -> None:
-    """Every step, then the user's own passes."""
     plan_weights(*programs)
-    for program in programs:
-        run(program, (*REWRITE, *FUSE, *program.options.passes))
+    follow_recipes(*programs)
 
 
 __all__ = [
@@ -64,6 +70,7 @@ __all__ = [
     "decode_other_readers",
     "fold_embedding_scale",
     "fold_linear",
+    "follow_recipes",
     "fuse_activation",
     "fuse_attention",
     "fuse_bias",
@@ -78,4 +85,5 @@ __all__ = [
     "run",
     "run_all",
     "tidy",
+    "trace_inputs",
 ]

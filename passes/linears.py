@@ -48,8 +48,8 @@ def find_linears(program: Program) -> Iterator[Linears]:
 
 def decide(program: Program, kind: str, linears: Linears, refusal: str | None) -> bool:
     """Notes a fusion for the report, and says whether to make it."""
-    names = {nodes[0]: recipe.name for recipe, nodes in program.parts.items()}
-    where = " + ".join(names.get(parts[0], parts[0].name) for _, parts in linears.weights)
+    recipes = program.recipes_by_codes()
+    where = " + ".join(recipes.get(parts[0], parts[0]).name for _, parts in linears.weights)
     program.fusions.append(Fusion(kind, where, refusal or linears.fault))
     return program.fusions[-1].declined is None
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from torch.fx import Node
 
 from qcompile import ops
+from qcompile.kernels.fusion import COLUMNS_DIFFER
 from qcompile.passes.linears import Linears, decide, find_linears, rebuild
 from qcompile.passes.matching import first, obstacle
 from qcompile.plan.program import Program
@@ -27,13 +28,16 @@ def _together(members: list[Linears]) -> Linears:
     )
 
 
-def _refusal(members: list[Linears]) -> str | None:
+def _refusal(program: Program, members: list[Linears]) -> str | None:
     merged = _together(members)
     if 0 < len(merged.biases) < len(members):
         return "only some have a bias"
     if any(bias > merged.node for bias in merged.biases):
         return "a bias is computed after the first linear"
-    return obstacle(merged.outputs) or merged.fault
+    recipes = program.recipes_by_codes()
+    scaled = [parts[0] for fmt, parts in merged.weights if fmt.column_scaled]
+    agree = len({recipes[codes].columns_key if codes in recipes else codes for codes in scaled}) <= 1
+    return obstacle(merged.outputs) or merged.fault or (None if agree else COLUMNS_DIFFER)
 
 
 def merge_linears(program: Program) -> None:
@@ -45,12 +49,12 @@ def merge_linears(program: Program) -> None:
         groups: list[list[Linears]] = []
         for linear in linears:
             open_groups = [group for group in groups if len(group) < MOST]
-            if group := next((group for group in open_groups if not _refusal([*group, linear])), None):
+            if group := next((group for group in open_groups if not _refusal(program, [*group, linear])), None):
                 group.append(linear)
                 continue
             if open_groups:
                 refused = [*open_groups[-1], linear]
-                decide(program, KIND, _together(refused), _refusal(refused))
+                decide(program, KIND, _together(refused), _refusal(program, refused))
             groups.append([linear])
         for merged in (_together(group) for group in groups if len(group) > 1):
             decide(program, KIND, merged, None)

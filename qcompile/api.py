@@ -2,66 +2,83 @@
 
 import copy
 import gc
-from collections.abc import Iterator
+import math
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
-from tqdm.auto import tqdm
 
 from qcompile import passes
 from qcompile.backend import capture as front_ends
 from qcompile.backend import frames
-from qcompile.formats.format import Format
+from qcompile.calibration import budget, samples
+from qcompile.calibration.sequential import calibrate
 from qcompile.options import Options
 from qcompile.plan import Program
-from qcompile.plan.diff import diff, listing
-from qcompile.plan.inventory import LEFT_FLOAT, Slot, take_inventory, view_key
-from qcompile.plan.program import pack
+from qcompile.plan.diff import listing
+from qcompile.plan.inventory import LEFT_FLOAT, Slot, take_inventory
+from qcompile.plan.jobs import Job, jobs_of
 from qcompile.plan.report import Report, build_report
-from qcompile.quantizers.rounding import check_finite
+from qcompile.progress import progress
+from qcompile.reloading import Reloader
 from qcompile.twin import twin_weight
 from qcompile.weight import QuantizedWeight, is_quantized
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _watch(model: nn.Module, example: object, options: dict[str, Any]) -> list[Program]:
-    parsed = Options.parse(options)
+def _watch(model: nn.Module, examples: list[front_ends.Call], options: Options) -> list[Program]:
     inventory = take_inventory({"": model})
-    return [front_ends.watch(model, call, inventory, parsed) for call in front_ends.calls(model, example)]
+    return [front_ends.watch(model, call, inventory, options) for call in examples]
 
 
-def _jobs(programs: list[Program]) -> Iterator[tuple[list[Slot], Format, bool]]:
-    """The slots that share each packed copy. Holds no weight, so that each one's floats can go when it is replaced."""
-    shared: dict[tuple[object, Format, bool], list[Slot]] = {}
-    for slot, recipe in programs[0].recipes.items():
-        check_finite(recipe.weight.tensor, recipe.name)
-        shared.setdefault((view_key(recipe.weight.tensor), recipe.format, recipe.transposed), []).append(slot)
-    return iter([(slots, fmt, transposed) for (_, fmt, transposed), slots in shared.items()])
+def _check_bits(bits: object, options: dict[str, Any]) -> None:
+    if isinstance(bits, bool) or not isinstance(bits, int | float) or not 0 < bits < math.inf:
+        raise ValueError(f"bits must be a positive number, such as 3.5; got {bits!r}")
+    if options.get("scheme") is not None:
+        raise ValueError("bits chooses each weight's scheme, so it takes no scheme; fix some with overrides instead")
 
 
-def quantize(model: Model, example: object = None, **options: Any) -> Model:
-    """Swaps the model's weights for quantized ones in place, freeing each one's floats in turn. Returns the model."""
+def _plan(
+    model: nn.Module, example: object, calibration: object, bits: float | None, options: dict[str, Any]
+) -> tuple[list[Job], dict[Slot, str], Reloader, list[front_ends.Call]]:
+    """The jobs, why the other matrices stay float, the hook for later loads, and the samples to calibrate on."""
+    parsed = Options.parse(options)
+    if bits is not None:
+        _check_bits(bits, options)
+    is_self = isinstance(calibration, str) and calibration == "self"  # slow, so it waits for the other checks
+    given = [] if calibration is None or is_self else samples.samples(model, calibration)
+    examples = given[:1] if example is None and given else front_ends.calls(model, example)
+    programs = _watch(model, examples, parsed)
+    passes.plan_weights(*programs)
+    allowed = None if bits is None else budget.check_budget(programs[0], bits)
+    given = samples.samples(model, calibration) if is_self else given
+    if allowed is not None:
+        probes = given or (samples.own_texts(model, 8, 128) if samples.writes_text(model) else examples)
+        budget.allocate(model, programs[0], allowed, probes[:16])
+    passes.follow_recipes(*programs)
+    return jobs_of(programs[0].recipes), programs[0].left, Reloader.of(programs[0].recipes), given
+
+
+def quantize(
+    model: Model, example: object = None, *, calibration: object = None, bits: float | None = None, **options: Any
+) -> Model:
+    """Swaps the model's weights for quantized ones in place, freeing each one's floats in turn. Returns the model.
+
+    `calibration` is a list of texts or of example inputs, or "self". `bits` is an average size to meet.
+    """
     inner = frames.unwrap(model)
     if is_quantized(inner):
         raise ValueError("the model is already quantized; quantize the float model, or qcompile.dequantize(model)")
-    programs = _watch(inner, example, options)
-    passes.run_all(*programs)
-    jobs, left = list(_jobs(programs)), programs[0].left
-    del programs
+    jobs, left, reloader, given = _plan(inner, example, calibration, bits, options)
     gc.collect()  # the graphs hold the floats, in cycles
-    for slots, fmt, transposed in tqdm(jobs, "quantizing", unit="weight", leave=False, disable=None, delay=1):
-        floats = getattr(slots[0].module, slots[0].attribute)
-        with torch.inference_mode(False):
-            weight = QuantizedWeight(pack(floats, fmt, transposed, slots[0].names[0]), floats.dtype, transposed)
-            parameter = nn.Parameter(weight, requires_grad=False)
-        for slot in slots:
-            slot.fill(parameter)
+    calibrated = calibrate(inner, jobs, given) if given else {}
+    for job in progress(jobs, "quantizing", "weight"):
+        job.fill(calibrated.pop(job).to(job.floats.device) if job in calibrated else job.pack())
     for slot, reason in left.items():
         vars(slot.module).setdefault(LEFT_FLOAT, {})[slot.attribute] = reason
+    reloader.install(inner)
     return model
 
 
@@ -76,24 +93,25 @@ def dequantize(model: nn.Module) -> nn.Module:
     twin = copy.deepcopy(inner, floats)
     for module in twin.modules():
         vars(module).pop(LEFT_FLOAT, None)
+        Reloader.remove(module)
     return twin
 
 
 def explain(model: nn.Module, example: object = None, **options: Any) -> Report:
     """What `quantize` and the backend would do to a model. Changes nothing."""
     inner = frames.unwrap(model)
-    programs = _watch(inner, example, options)
+    parsed, examples = Options.parse(options), front_ends.calls(inner, example)
+    programs = _watch(inner, examples, parsed)
     before = list(map(listing, programs))
     passes.run_all(*programs)
-    changes = "\n".join(diff(old, listing(program)) for old, program in zip(before, programs, strict=True))
-    breaks = (frames.first_graph_break(inner, *call) for call in front_ends.calls(inner, example))
+    breaks = (frames.first_graph_break(inner, *call) for call in examples)
     notes = [
         f"graph break ({reason}): the backend alone sees less of this model, and may leave more of it float; "
         "after qcompile.quantize every weight listed here is quantized on every path"
         for reason in dict.fromkeys(breaks)
         if reason
     ]
-    return build_report(programs, changes, notes)
+    return build_report(programs, before, notes)
 
 
 def capture(graph: nn.Module | ExportedProgram, example: object = None, **options: Any) -> Program:

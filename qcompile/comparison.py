@@ -18,12 +18,12 @@ class Comparison(NamedTuple):
     top1_agreement: float  # the share of the first output's rows whose largest entry is the same one
 
 
-def _floats(output: object) -> list[Tensor]:
+def float_outputs(output: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
 def compare_outputs(reference: object, candidate: object) -> Comparison:
-    expected, found = _floats(reference), _floats(candidate)
+    expected, found = float_outputs(reference), float_outputs(candidate)
     shapes = [[tuple(tensor.shape) for tensor in side] for side in (expected, found)]
     if shapes[0] != shapes[1] or not expected:
         raise ValueError(f"expected float outputs of the same shapes; found {shapes[0]} and {shapes[1]}")

@@ -57,6 +57,8 @@ class Options(Choice):
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Options":
         for key in given:
+            if key in ("calibration", "bits"):
+                raise ValueError(f"{key} needs the whole model: pass it to qcompile.quantize, and compile afterwards")
             _check_choice("option", key, [field.name for field in fields(Options)])
         if not isinstance(given.get("cudagraphs"), bool | None):
             raise ValueError(f"cudagraphs must be True or False; got {given['cudagraphs']!r}")

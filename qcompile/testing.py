@@ -29,7 +29,8 @@ def graph_diff(
     A pass of your own runs after the built-in ones.
     """
     program = api.capture(graph, example, **options)
-    steps = [*passes.CANONICALIZE, choose_recipes, *passes.REWRITE, *passes.FUSE, *program.options.passes]
+    steps = [*passes.CANONICALIZE, choose_recipes, passes.trace_inputs, *passes.REWRITE, *passes.FUSE]
+    steps += program.options.passes
     if of is not None:
         passes.run(program, steps[: steps.index(of)] if of in steps else steps)
         steps = [of]

@@ -21,6 +21,23 @@ class RoundingWeight(nn.Parameter):
     """Rounds each row that it multiplies to `input_dtype`. Gradients pass straight through the rounding."""
 
     input_dtype: torch.dtype
+    columns: Tensor | None = None  # the row is rounded with these column scales applied
+
+    def _like(self, other: Tensor) -> Tensor:
+        other = other.as_subclass(type(self))
+        other.columns = self.columns  # type: ignore[attr-defined]
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        twin = super().__deepcopy__(memo)
+        twin.columns = self.columns
+        return twin
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        if self.columns is None:
+            return rounded(x, self.input_dtype)
+        columns = self.columns.to(x.device)
+        return (rounded(x.float() * columns, self.input_dtype) / columns).to(x.dtype)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -31,9 +48,10 @@ class RoundingWeight(nn.Parameter):
                 holder, key = (kwargs, name) if name in kwargs else (args, place)
                 x = holder[key]
                 if not isinstance(x, RoundingWeight):
-                    holder[key] = rounded(x.detach(), cls.input_dtype) + (x - x.detach())
+                    weight = next(each for each in (*args, *kwargs.values()) if isinstance(each, RoundingWeight))
+                    holder[key] = weight._rounded(x.detach()) + (x - x.detach())
             result = func(*args, **kwargs)
-            return result.as_subclass(cls) if func in VIEWS else result
+            return args[0]._like(result) if func in VIEWS else result
 
 
 class RoundsToInt8(RoundingWeight):
@@ -47,4 +65,7 @@ class RoundsToFp8(RoundingWeight):
 def twin_weight(weight: QuantizedWeight) -> nn.Parameter:
     kinds = {kind.input_dtype: kind for kind in (RoundsToInt8, RoundsToFp8)}
     dtype = weight.format.input_dtype
-    return (nn.Parameter if dtype is None else kinds[dtype])(weight.dequantize(), requires_grad=False)
+    twin = (nn.Parameter if dtype is None else kinds[dtype])(weight.dequantize(), requires_grad=False)
+    if isinstance(twin, RoundingWeight) and weight.format.column_scaled:
+        twin.columns = weight.packed.parts["column_scale"].clone()
+    return twin

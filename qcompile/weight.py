@@ -19,10 +19,12 @@ from torch.utils._pytree import tree_map_only
 from qcompile import ops
 from qcompile.formats import transforms
 from qcompile.formats.format import FLOAT_DTYPES, Format, dtype_name
-from qcompile.formats.packed import PackedWeight, part_specs
+from qcompile.formats.packed import PackedWeight, fingerprint, part_specs
+from qcompile.quantizers.columns import Columns
 from qcompile.quantizers.rounding import check_finite, round_to_nearest
 
 aten = torch.ops.aten
+COLUMNS = "_qcompile_columns"  # on floats that are copied into a weight: the column scales that it is to take
 
 
 class QuantizedWeight(Tensor):
@@ -50,6 +52,11 @@ class QuantizedWeight(Tensor):
     @property
     def packed(self) -> PackedWeight:
         return PackedWeight.of(self.format, self.tensors)
+
+    @property
+    def columns_key(self) -> int | None:
+        """Equal for weights whose column scales are."""
+        return fingerprint(vars(self)["column_scale"]) if self.format.column_scaled else None
 
     def dequantize(self) -> Tensor:
         """The float weight by the reference formula, with no kernel involved."""
@@ -223,12 +230,14 @@ def _copy(weight: QuantizedWeight, source: Tensor, non_blocking: bool = False) -
         packed = source.packed.to(weight.device, fmt.layout)
         if packed.format != fmt or source.transposed != weight.transposed:
             raise RuntimeError(f"cannot copy {source!r} into {weight!r}: their formats differ")
-    elif transforms.specs(fmt):
+    elif not transforms.fit_fused_kernels(fmt):
         raise RuntimeError(f"cannot copy floats into {weight!r}: its transforms belong to its present values")
     else:
+        kept = Columns(weight.packed.parts.get("column_scale"))  # since other weights may share them
+        columns = getattr(source, COLUMNS, kept) if fmt.column_scaled else kept
         source = source.to(weight.device, weight.dtype).expand(weight.shape)
         check_finite(source, "the copied tensor")
-        packed = round_to_nearest(source.T if weight.transposed else source, fmt)
+        packed = round_to_nearest(source.T if weight.transposed else source, fmt, columns)
     weight.packed.copy_(packed)
     return weight
 

@@ -5,6 +5,7 @@ Run as `python cross_compile.py 90`. It is a process of its own, since the other
 
 import itertools
 import sys
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -85,21 +86,34 @@ def linears(card):
 
 def others(card):
     x, y = torch.empty(1, 2**15), torch.empty(3, 64).bfloat16()
-    for scheme, index in itertools.product(["int4", "fp8"], [None, torch.empty(0, dtype=torch.int64)]):
+    for scheme, index in itertools.product(["int3", "fp8"], [None, torch.empty(0, dtype=torch.int64)]):
         fmt = Format.of(scheme, 1000, 576, -1, "tiled")
         yield gpu.gather_launch(y, index, fmt, parts_of(fmt), 2.0)
-    yield gpu.norm_launch(card, y, x, Norm("layer", 1e-5, y, y), y)
+    yield gpu.norm_launch(card, y, x, Norm("layer", 1e-5, y, y), y, y)
+    yield gpu.norm_launch(card, y, y, None, None, y)
     yield gpu.epilogue_launch([y, y], Epilogue("silu", 0, y))
     yield gpu.round_matrix_launch(y.T.contiguous().T.to(torch.int8), y, y)
 
 
 def fused_linears(card):
-    fmt = Format(4, 14336, 4096, 128, "tiled")
+    fmt = Format(4, 14336, 4096, 128, "tiled", column_scaled=True)
     for dtype, M, kind in [(torch.bfloat16, 1, "rms"), (torch.half, 1, "layer"), (torch.half, 500, None)]:
         x, y = torch.empty(M, fmt.K, dtype=dtype), torch.empty(M, fmt.N, dtype=dtype)
         layer, norm = Layer(fmt, parts_of(fmt), x), kind and Norm(kind, 1e-5, x, x if kind == "layer" else None)
         yield from launches_of(card, x, [layer] * 2, norm, Epilogue("gelu", 0, y))
         yield from launches_of(card, x, [layer] * 3, norm)
+
+
+def narrow_and_scaled(card):
+    for scheme, M, K in [
+        ("int3", 1, 4096),
+        ("int2", 3, 1000),
+        ("int3", 12, 4096),
+        ("int3", 33, 4096),
+        ("w8a8", 33, 4096),
+    ]:
+        fmt = replace(Format.of(scheme, 4096, K, -1 if scheme == "w8a8" else 128, "tiled"), column_scaled=True)
+        yield from launches_of(card, torch.empty(M, K).half(), [Layer(fmt, parts_of(fmt))])
 
 
 def attentions(card):
@@ -110,7 +124,7 @@ def attentions(card):
 
 
 def launches(card):
-    return itertools.chain(linears(card), others(card), fused_linears(card), attentions(card))
+    return itertools.chain(linears(card), others(card), fused_linears(card), narrow_and_scaled(card), attentions(card))
 
 
 def compile_for(launch):

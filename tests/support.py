@@ -74,6 +74,9 @@ def relative_error(found, expected):
 def check_fused(x, formats, with_bias=False, norm=None, activation=None, gate=None, adds=False, repeats=1):
     """`fused_linear` against the separate ops in float32, and against itself."""
     weights, widths = [random_weight(fmt) for fmt in formats], [fmt.N for fmt in formats]
+    columns = weights[0].parts.get("column_scale")
+    if columns is not None:
+        weights = [PackedWeight(each.format, each.parts | {"column_scale": columns}) for each in weights]
     biases = [randn(N, dtype=x.dtype) for N in widths if with_bias]
     residual = randn(*x.shape[:-1], widths[0] if gate is None else sum(widths) // 2, dtype=x.dtype) if adds else None
     epilogue = Epilogue(activation, gate, residual)
@@ -82,7 +85,8 @@ def check_fused(x, formats, with_bias=False, norm=None, activation=None, gate=No
     parts, texts = [part for weight in weights for part in weight.tensors], [fmt.text for fmt in formats]
     runs = [ops.fused_linear(x, parts, texts, biases, **named) for _ in range(1 + repeats)]
 
-    rows = inputs.rounded(norm.apply(x.float()) if norm else x.float(), formats[0].input_dtype)
+    rows, factor = norm.apply(x.float()) if norm else x.float(), 1 if columns is None else columns.float()
+    rows = inputs.rounded(rows * factor, formats[0].input_dtype) / factor
     products = [rows @ weight.dequantize().T + (biases[i] if biases else 0) for i, weight in enumerate(weights)]
     # Tensor cores sum e4m3 products in few bits, and a norm's last bit can tip an input to the next code.
     coarse = formats[0].grid == "e4m3" or (norm and formats[0].input_dtype)
@@ -137,5 +141,5 @@ def random_weight(fmt: Format, device=DEVICE) -> PackedWeight:
         elif name.endswith("rotation"):
             extra[name] = torch.linalg.qr(torch.randn(spec.shape)).Q.contiguous()
         else:
-            extra[name] = (torch.rand(spec.shape) + 0.5) * torch.randn(spec.shape).sign()
+            extra[name] = ((torch.rand(spec.shape) + 0.5) * torch.randn(spec.shape).sign()).to(spec.dtype)
     return PackedWeight.build(fmt, device, lambda rows: (codes[rows], scale[rows], zero_point[rows]), **extra)

@@ -17,7 +17,7 @@ from support import random_weight
 CPU = torch.device("cpu")
 any_format = st.builds(
     Format,
-    bits=st.sampled_from([4, 8]),
+    bits=st.sampled_from([2, 3, 4, 8]),
     N=st.integers(1, 150),
     K=st.integers(1, 600),
     group_size=st.sampled_from([32, 64, 96, 128, 512, -1]),
@@ -35,6 +35,17 @@ def test_canonical_bytes_are_those_worked_out_by_hand():
     weight = from_codes(Format(4, 1, 3, -1), torch.tensor([[1, 2, 15]]))
     assert weight.parts["codes"].tolist() == [[0x21, 0x0F]]
     assert weight.dequantize().tolist() == [[-0.5, 0.0, 6.5]]
+
+
+def test_narrow_codes_are_one_stream_of_bits():
+    assert from_codes(Format(2, 1, 5, -1), torch.tensor([[1, 2, 3, 0, 3]])).parts["codes"].tolist() == [[0x39, 0x03]]
+    assert from_codes(Format(3, 1, 4, -1), torch.tensor([[1, 2, 7, 5]])).parts["codes"].tolist() == [[0xD1, 0x0B]]
+
+
+@pytest.mark.parametrize("layout", ["canonical", "tiled", "cpu"])
+@pytest.mark.parametrize("bits", [2, 3])
+def test_narrow_codes_are_dense_in_every_layout(bits, layout):
+    assert random_weight(Format(bits, 64, 256, 128, layout), CPU).parts["codes"].nbytes == 64 * 256 * bits // 8
 
 
 def test_tiled_words_are_those_in_the_drawing():
@@ -76,7 +87,11 @@ def test_rounding_is_within_half_a_step_and_keeps_zeros(fmt, size, offset):
     floats[0] = 0
     weight = round_to_nearest(floats, fmt)
     step = weight.parts["scale"].float().repeat_interleave(fmt.group_width, 1)[:, : fmt.K]
-    assert ((weight.dequantize() - floats).abs() <= step * 0.5001).all()
+    codes, gap = weight.affine(slice(None))[0], (floats - weight.dequantize()) / step
+    beyond = ((codes == 0) & (gap < 0) | (codes == 2**fmt.bits - 1) & (gap > 0)) & (
+        fmt.bits < 8
+    )  # a searched grid clips
+    assert (beyond | (gap.abs() <= 0.5001)).all()
     assert (step[1:] <= 2.02 * floats.abs().max() / (2**fmt.bits - 1) + 1e-37).all()
     assert not weight.dequantize()[floats == 0].any()
 

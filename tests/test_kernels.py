@@ -36,7 +36,7 @@ def check_linear(fmt, x, with_bias=True, layers=1):
 
 
 @pytest.mark.parametrize("layout", PLACES)
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @settings(max_examples=12)
 @given(data=st.data())
 def test_linear_matches_the_reference_at_awkward_sizes(layout, bits, data):
@@ -64,6 +64,8 @@ def test_linear_matches_the_reference_at_awkward_sizes(layout, bits, data):
         (4, 17001, 1000, 32, torch.bfloat16),
         (4, 48, 70001, -1, torch.float32),
         (8, 520, 5120, 64, torch.bfloat16),
+        (3, 4100, 4096, 128, torch.bfloat16),
+        (2, 1000, 3000, 32, torch.float16),
     ],
 )
 def test_linear_matches_the_reference_at_real_sizes(rows, bits, N, K, group_size, dtype):
@@ -178,7 +180,13 @@ def test_an_index_out_of_range_fails_as_in_torch_on_the_gpu(index):
 @pytest.mark.parametrize("rows", [1, 3, 8, 21, 130])
 @pytest.mark.parametrize(
     ("scheme", "N", "K", "group_size"),
-    [("int4", 37, 333, 32), ("int8", 70, 1112, 128), ("w4a8", 37, 1100, 64), ("fp8", 37, 333, -1)],
+    [
+        ("int4", 37, 333, 32),
+        ("int8", 70, 1112, 128),
+        ("int3", 37, 1112, 64),
+        ("w4a8", 37, 1100, 64),
+        ("fp8", 37, 333, -1),
+    ],
 )
 def test_kernels_stay_inside_guard_bands(rows, scheme, N, K, group_size, monkeypatch):
     """A read past a float buffer would meet NaN, and a write past any buffer would change its band."""

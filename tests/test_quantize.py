@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qcompile
-from qcompile import api
+from qcompile.plan import jobs
 from qcompile.plan.report import held_bytes
 from qcompile.testing import assert_matches
 from qcompile.weight import SavedWeight
@@ -91,9 +91,9 @@ def test_branches_and_breaks_are_survived_and_a_list_of_examples_covers_both_sid
 def test_floats_are_freed_one_weight_at_a_time(monkeypatch):
     model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))
     storages, alive = [weakref.ref(layer.weight.untyped_storage()) for layer in model], []
-    pack = api.pack
+    pack = jobs.pack
     monkeypatch.setattr(
-        api, "pack", lambda *job: alive.append(sum(ref() is not None for ref in storages)) or pack(*job)
+        jobs, "pack", lambda *job: alive.append(sum(ref() is not None for ref in storages)) or pack(*job)
     )
     gc.disable()
     try:

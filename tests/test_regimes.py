@@ -11,7 +11,7 @@ from qcompile.kernels.fusion import Norm
 from qcompile.kernels.launch import card_of
 from support import DEVICE, KERNEL_DTYPES, check_fused, randn, scheme_format
 
-SCHEMES = ["int4", "int8", "w8a8", "fp8", "w4a8"]
+SCHEMES = ["int4", "int8", "int3", "int2", "w8a8", "fp8", "w4a8"]
 
 
 def check_drawn(scheme, rows, seed, widths, depths):
@@ -32,6 +32,7 @@ def check_drawn(scheme, rows, seed, widths, depths):
         tables = {"scale_dtype": pick([torch.float16, torch.float32]), "zero_dtype": pick([torch.uint8, torch.float16])}
         formats = [replace(fmt, **tables) for fmt in formats]
     norm = pick([None, Norm("rms", 1e-5, randn(K, dtype=dtype))])
+    formats = [replace(fmt, column_scaled=scaled) for scaled in [pick([True, False])] for fmt in formats]
     x = randn(rows, K, dtype=dtype) / K**0.5
     check_fused(x, formats, pick([True, False]), norm, **epilogue, repeats=20 if x.is_cuda else 0)
 

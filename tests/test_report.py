@@ -1,10 +1,14 @@
 import copy
+import re
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import qcompile
+from qcompile.plan.page import fold, kind_of
 from qcompile.plan.report import held_bytes
 from support import Function, mlp, quantized, randn, relative_error, tiny_llama
 
@@ -64,3 +68,16 @@ def test_compare_measures_a_known_difference_and_never_overlooks_nan():
     assert qcompile.compare(model, lambda x: model(x) * torch.nan, x).relative_error == torch.inf
     with pytest.raises(ValueError, match="same shapes"):
         qcompile.compare(model, lambda x: model(x)[:1], x)
+
+
+def test_the_page_folds_repeated_blocks_and_fetches_nothing(tmp_path):
+    qcompile.explain(tiny_llama(num_hidden_layers=5), exclude=["*.k_proj"]).to_html(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert page.count("<summary>5 times</summary>") == 2
+    assert "<td>model.layers.*.self_attn.k_proj.weight</td><td>5</td><td>stays float</td>" in page
+    assert not re.search(r"src=|href=|url\(|<script", page)
+
+
+@given(st.lists(st.sampled_from(["f(a.0.b)", "f(a.1.b)", "g(a.2.c)", "add"]), max_size=40))
+def test_folding_loses_no_op(lines):
+    assert [kind_of(op) for run, count in fold(lines) for op in run * count] == list(map(kind_of, lines))

@@ -16,6 +16,7 @@ from qcompile.backend.store import STORE
 from qcompile.formats.format import Format
 from qcompile.options import Options
 from qcompile.plan.inventory import Weight, take_inventory
+from qcompile.quantizers.columns import Estimate
 
 Verdict = tuple[object, ...]
 
@@ -26,6 +27,8 @@ class Binding:
     format: Format
     transposed: bool
     name: str
+    estimate: Estimate | None = None
+    operands: tuple[int, ...] = ()  # the estimate's, by position
 
 
 def verdict(weight: Weight, options: Options) -> Verdict:
@@ -46,17 +49,34 @@ class Binder:
     floats: list[Binding]
     options: Options
     verdicts: dict[int, Verdict]  # for each float matrix, by position
+    # Vectors that codes depend on, by their place among the kept arguments. The graph gets copies, since its kernels
+    # would set off their tripwires on every call.
+    copied: list[int]
+    merged: list[list[Binding]]  # packed weights that one kernel reads with one set of column scales
 
     def __post_init__(self) -> None:
         self.token = object()  # keys the store's bindings without keeping the compiled graph alive
-        self.watched = sorted({binding.position for binding in self.floats} | self.verdicts.keys())
+        self.armed = sorted({position for each in self.floats for position in (each.position, *each.operands)})
+        self.watched = sorted({*self.armed, *self.verdicts})
 
     def __call__(self, *args: Any) -> Any:
         inputs = [args[position] for position in self.kept]
         for binding in self.packed:
             inputs += args[binding.position].tensors
+        for group in self.merged:
+            if len({args[binding.position].columns_key for binding in group}) > 1:
+                raise RuntimeError(
+                    f"qcompile merged {', '.join(binding.name for binding in group)} into one kernel, but their column "
+                    "scales now differ: they come from different quantized models. Call torch.compiler.reset() and "
+                    "compile again, and they will run apart."
+                )
         try:
-            return self.compiled(*inputs, *(self._parts(args) if self.watched else ()))
+            if self.watched:
+                tensors = self._tensors(args)
+                for place, copy in zip(self.copied, tensors, strict=False):
+                    inputs[place] = copy
+                inputs += tensors[len(self.copied) :]
+            return self.compiled(*inputs)
         except torch.OutOfMemoryError as error:
             if not self.floats:
                 raise
@@ -65,15 +85,23 @@ class Binder:
                 "Call qcompile.quantize(model, example) first: it frees the floats, one weight at a time."
             ) from error
 
-    def _parts(self, args: Sequence[Any]) -> list[Tensor]:
-        parts = STORE.bindings.get(self._key(args))
-        if parts is not None and all(tripwire.is_armed(args[binding.position]) for binding in self.floats):
-            return parts
+    def _tensors(self, args: Sequence[Any]) -> list[Tensor]:
+        """The copies, and then the parts."""
+        tensors = STORE.bindings.get(self._key(args))
+        if tensors is not None and all(tripwire.is_armed(args[position]) for position in self.armed):
+            return tensors
         self._check_verdicts(args)
         with STORE.lock:
-            copies = [STORE.fetch(args[b.position], b.format, b.transposed, b.name) for b in self.floats]
-            parts = STORE.bindings[self._key(args)] = [part for copy in copies for part in copy.tensors]
-        return parts
+            watched = {position: STORE.watch(args[position]) for position in self.armed}
+            tensors = [watched[self.kept[place]].copy_of(args[self.kept[place]]) for place in self.copied]
+            for each in self.floats:
+                operands = [(args[position], watched[position]) for position in each.operands]
+                job = each.format, each.transposed, each.name, each.estimate, operands
+                tensors += STORE.fetch(args[each.position], watched[each.position], *job).tensors
+            for position in self.armed:
+                tripwire.arm(args[position])
+            STORE.bindings[self._key(args)] = tensors
+        return tensors
 
     def _key(self, args: Sequence[Any]) -> tuple[object, ...]:
         weights = [args[position] for position in self.watched]

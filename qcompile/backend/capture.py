@@ -40,7 +40,7 @@ def calls(model: nn.Module, example: object) -> list[Call]:
 
 
 @contextlib.contextmanager
-def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
+def leaving_no_trace(model: nn.Module) -> Iterator[None]:
     """Undoes what a call does to buffers, plain attributes and the random number generators."""
     saved = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
     devices = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
@@ -77,7 +77,7 @@ def watch(model: nn.Module, call: Call, inventory: Inventory, options: Options) 
     with (
         torch.no_grad(),
         torch.compiler.set_stance("force_eager"),
-        _leaving_no_trace(model),
+        leaving_no_trace(model),
         standing_in(inventory, aliases),
         torch._C.DisableTorchFunctionSubclass(),  # a quantized weight is recorded as the float one that it stands for
     ):

@@ -50,6 +50,12 @@ def _outputs(program: Program) -> list[Any]:
     return tree_leaves(program.graph.output_node().args)
 
 
+def written_or_returned(program: Program) -> set[Node]:
+    """The inputs whose memory the graph changes or hands on."""
+    storages = _written(program) | {_storage(node) for node in _outputs(program) if isinstance(node, Node)}
+    return {node for node in program.graph.find_nodes(op="placeholder") if _storage(node) in storages}
+
+
 def needs_host(program: Program) -> bool:
     """Whether a graph spans devices, reads a value on the host, or calls code that might."""
     nodes = program.graph.nodes

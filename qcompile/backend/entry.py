@@ -3,7 +3,7 @@
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,15 +14,16 @@ from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from qcompile import passes
+from qcompile import ops, passes
 from qcompile.backend import frames
 from qcompile.backend.binder import Binder, Binding, verdict
-from qcompile.backend.decode_steps import Replayer, is_nearly_all_fused, makes_a_cache
+from qcompile.backend.decode_steps import Replayer, is_nearly_all_fused, makes_a_cache, written_or_returned
 from qcompile.backend.retrace import retrace
 from qcompile.options import Options
 from qcompile.plan import Program
+from qcompile.plan.execution import packed_operands
 from qcompile.plan.inventory import Slot, Weight, all_names, take_inventory
-from qcompile.plan.program import aten, value
+from qcompile.plan.program import Recipe, aten, value
 from qcompile.plan.recipes import is_matrix
 from qcompile.weight import QuantizedWeight
 
@@ -83,6 +84,28 @@ def _hide_cpu_indices(program: Program) -> None:
                 node.replace_input_with(index, program.insert(node, aten.bitwise_or.Scalar, index, 0, val=value(index)))
 
 
+def _vectors_to_copy(program: Program) -> list[Node]:
+    """The norms' gains and shifts that codes depend on, where the graph does nothing with them but read."""
+    operands = {weight for recipe in program.parts for weight in recipe.operands if weight.tensor.ndim == 1}
+    exposed = written_or_returned(program)
+    return [
+        node
+        for node, weight in program.weights.items()
+        if weight in operands and node.users and node not in exposed
+        if not (program.trainable and weight.tensor.requires_grad)
+    ]
+
+
+def _merged(program: Program) -> list[list[Recipe]]:
+    """The groups of packed weights that are taken to have the same column scales."""
+    recipes = program.recipes_by_codes()
+    groups = (
+        [recipes[parts[0]] for fmt, parts in packed_operands(node) if fmt.column_scaled and parts[0] in recipes]
+        for node in program.calls(ops.fused_linear)
+    )
+    return [group for group in groups if len(group) > 1 and isinstance(group[0].weight.tensor, QuantizedWeight)]
+
+
 def _compile(
     program: Program,
     captured: GraphModule,
@@ -94,6 +117,7 @@ def _compile(
     """Drops the float weights that nothing reads, puts the parts last, and hands the rest to Inductor."""
     position = {id(inputs[i]): i for i, node in enumerate(before) if node in program.weights}
     kept = [i for i, node in enumerate(before) if node.users or node not in program.weights]
+    copied = [kept.index(before.index(node)) for node in _vectors_to_copy(program)]
     packed = [recipe for recipe in program.parts if isinstance(recipe.weight.tensor, QuantizedWeight)]
     floats = [recipe for recipe in program.parts if not isinstance(recipe.weight.tensor, QuantizedWeight)]
     parts = [node for recipe in packed + floats for node in program.parts[recipe]]
@@ -123,10 +147,16 @@ def _compile(
         compiled = compile_fx(module, [inputs[i] for i in kept] + fakes, config_patches=settings)
     if replayer is not None:
         compiled = functools.partial(replayer, compiled)
-    bindings = [
-        [Binding(position[id(r.weight.tensor)], r.format, r.transposed, r.name) for r in recipes]
-        for recipes in (packed, floats)
-    ]
+
+    def bind(recipes: Iterable[Recipe]) -> list[Binding]:
+        def places(weights: Iterable[Weight]) -> tuple[int, ...]:
+            return tuple(position[id(weight.tensor)] for weight in weights)
+
+        return [
+            Binding(places([r.weight])[0], r.format, r.transposed, r.name, r.estimate, places(r.operands))
+            for r in recipes
+        ]
+
     has_marks = any(slot.left_float for weight in program.inventory.values() for slot in weight.slots)
     verdicts = {
         position[id(weight.tensor)]: verdict(weight, options)
@@ -135,7 +165,9 @@ def _compile(
         and is_matrix(weight.tensor)
         and not isinstance(weight.tensor, QuantizedWeight)
     }
-    return Binder(compiled, kept, bindings[0], bindings[1], options, verdicts)
+    return Binder(
+        compiled, kept, bind(packed), bind(floats), options, verdicts, copied, list(map(bind, _merged(program)))
+    )
 
 
 def backend(

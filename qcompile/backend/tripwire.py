@@ -41,7 +41,7 @@ def arm(weight: Tensor) -> None:
 
 def checksum(weight: Tensor) -> Tensor:
     """For each row, the sum of its bit patterns times random 64-bit factors."""
-    bits = weight.detach().view(torch.int32 if weight.itemsize == 4 else torch.int16)
+    bits = torch.atleast_2d(weight.detach()).view({2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.itemsize])
     seeded = torch.Generator().manual_seed(0)
     factors = torch.randint(-(2**63), 2**63 - 1, bits.shape[1:], generator=seeded, device="cpu").to(weight.device) | 1
     run = max(1, (2**18 if weight.is_cpu else 2**24) // bits.shape[1])

@@ -8,7 +8,7 @@ from qcompile.cli import models
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser)
-    parser.add_argument("--html", metavar="PATH", help="also write the report, with the graph diff, as a page")
+    parser.add_argument("--html", metavar="PATH", help="also write the report, with charts and the graph, as a page")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -13,6 +13,7 @@ from qcompile.plan.report import held_bytes, megabytes
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser)
+    models.add_quantize_arguments(parser)
     parser.add_argument("prompt", nargs="?", default="What is the capital of France, and what is it known for?")
     parser.add_argument("--max-new-tokens", type=int, default=128, help="default: 128")
 
@@ -36,13 +37,13 @@ def run(arguments: argparse.Namespace) -> None:
     model = models.load_floats(arguments.model)
     if not model.can_generate():
         raise ValueError(f"{arguments.model} is a {type(model).__name__}, which does not generate text")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
+    tokenizer = models.load_tokenizer(arguments.model)
     inputs = _encode(tokenizer, arguments.prompt).to(arguments.device)
     if not inputs.input_ids.numel():
         raise ValueError("the prompt is empty")
     before = _size(model)
     models.progress("quantizing")
-    qcompile.quantize(model.to(arguments.device), **options)
+    qcompile.quantize(model.to(arguments.device), **options, **models.quantize_arguments(arguments, model, tokenizer))
     models.progress("compiling")
     qcompile.generate(model, **inputs, max_new_tokens=2)
     streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)

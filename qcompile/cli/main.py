@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from qcompile.cli import explain, generate
+from qcompile.cli import evaluate, explain, generate
 
-COMMANDS = {"generate": generate, "explain": explain}
+COMMANDS = {"generate": generate, "explain": explain, "eval": evaluate}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,12 +2,19 @@
 
 import argparse
 import sys
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from qcompile import texts
+from qcompile.calibration.samples import WINDOW
 from qcompile.formats.format import SCHEMES
 from qcompile.options import DEFAULT_SCHEME, Options
+
+LONGEST_TOKEN = 32  # characters, on average over a text
 
 
 def _device(text: str) -> torch.device:
@@ -29,6 +36,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=_device, default=default, help=f"default: {default}")
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_quantize_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--bits", type=float, help="an average size to meet, instead of a scheme")
+    parser.add_argument("--calibration", metavar="FILE", help='a UTF-8 text file, or "self" for the model\'s own text')
+    parser.add_argument("--calibration-tokens", type=positive, default=16384, help="from its start; default: 16384")
+
+
+def read_text(path: Path, tokens: int) -> str:
+    """Enough of a file's start for this many tokens."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(LONGEST_TOKEN * tokens)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason})") from error
+    if not text.strip():
+        raise ValueError(f"{path} is empty")
+    return text
+
+
+def first_tokens(windows: Iterable[Tensor], count: int) -> list[Tensor]:
+    taken = []
+    for window in windows:
+        if count <= 0:
+            break
+        taken.append(window[:, :count])
+        count -= window.shape[1]
+    return taken
+
+
+def quantize_arguments(arguments: argparse.Namespace, model: Any, tokenizer: Any) -> dict[str, Any]:
+    """Those of `add_quantize_arguments`, for `qcompile.quantize`."""
+    calibration, count = arguments.calibration, arguments.calibration_tokens
+    if calibration not in (None, "self"):
+        windows = texts.windows(model, tokenizer, [read_text(Path(calibration), count)], WINDOW)
+        calibration = [texts.model_inputs(model, ids) for ids in first_tokens(windows, count)]
+    return {"calibration": calibration, "bits": arguments.bits}
+
+
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The options that were given, checked before any download starts."""
     given = {
@@ -48,6 +98,10 @@ def import_transformers() -> Any:
     except ModuleNotFoundError as error:
         raise ImportError("this command needs transformers: install qcompile with its [transformers] extra") from error
     return transformers
+
+
+def load_tokenizer(name: str) -> Any:
+    return import_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
 def load_floats(name: str) -> Any:

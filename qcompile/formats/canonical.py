@@ -21,8 +21,8 @@ def specs(fmt: Format) -> dict[str, PartSpec]:
 
 
 def pack(fmt: Format, codes: Tensor, scale: Tensor, zero_point: Tensor) -> dict[str, Tensor]:
-    codes = pad_to(codes, len(codes), round_up(fmt.K, 8 // fmt.bits))
-    return {"codes": pack_bits(codes, fmt.bits), "scale": scale, "zero_point": zero_point}
+    stream = pack_bits(pad_to(codes, len(codes), round_up(fmt.K, 8)), fmt.bits)
+    return {"codes": stream[:, : ceil_div(fmt.K * fmt.bits, 8)], "scale": scale, "zero_point": zero_point}
 
 
 def unpack(fmt: Format, parts: dict[str, Tensor], rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,17 +9,21 @@ its input twice: `(code - zero) * s = (high - zero // 16) * 16 s + (low - zero %
 
 The table loses nothing of bfloat16 scales and integer zero points. Other kinds are also kept as they came.
 
+2-bit and 3-bit codes are those nibbles, narrowed band by band, and are widened for each call. That adds 8 to each,
+which keeps the offset small, and so its rounding error too.
+
 Codes that are multiplied as they are need none of this. They are int8 `[N, K padded]`, less their zero point.
 """
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from qcompile.formats import canonical
-from qcompile.formats.bits import pad_to, round_up
+from qcompile.formats.bits import narrow, pad_to, round_up, widen
 from qcompile.formats.format import GROUP_MULTIPLE, Format, PartSpec
 
 BAND_ROWS = 64  # torch interleaves rows in bands of 64 (AVX-512) or 32
@@ -40,14 +44,24 @@ def _table_is_exact(fmt: Format) -> bool:
 def specs(fmt: Format) -> dict[str, PartSpec]:
     if fmt.is_plain_bytes:
         return canonical.specs(fmt) | {"codes": PartSpec((fmt.N, padded_width(fmt)), torch.int8)}
-    rows, columns = round_up(fmt.N, BAND_ROWS), fmt.bits // 4 * padded_width(fmt)
+    rows, columns = round_up(fmt.N, BAND_ROWS), fmt.field_bits // 4 * padded_width(fmt)
     packed = {
-        "codes": PartSpec((rows, columns // 2), torch.uint8),
+        "codes": PartSpec((rows, columns * min(fmt.bits, 4) // 8), torch.uint8),
         "table": PartSpec((columns // block_width(fmt), rows, 2), torch.bfloat16, row_axis=1),
     }
     if _table_is_exact(fmt):
         return packed
     return packed | {name: canonical.specs(fmt)[name] for name in ("scale", "zero_point")}
+
+
+def _by_band(codes: Tensor, planes: int, change: Callable[[Tensor, int], Tensor], bits: int) -> Tensor:
+    words = codes.view(len(codes) // BAND_ROWS, planes, -1).view(torch.int32)
+    return change(words, bits).view(torch.uint8).view(len(codes), -1)
+
+
+def nibbles_of(fmt: Format, codes: Tensor) -> Tensor:
+    """Whole bands of codes, as torch's kernel reads them."""
+    return codes if fmt.bits >= 4 else _by_band(codes, fmt.bits, widen, fmt.bits).bitwise_or_(0x88)
 
 
 def pack(fmt: Format, codes: Tensor, scale: Tensor, zero_point: Tensor) -> dict[str, Tensor]:
@@ -61,8 +75,10 @@ def pack(fmt: Format, codes: Tensor, scale: Tensor, zero_point: Tensor) -> dict[
     if fmt.bits == 8:
         nibbles = torch.cat([nibbles >> 4, nibbles & 15], dim=1)
         step, zero = torch.cat([16 * step, step], dim=1), torch.cat([zero // 16, zero % 16], dim=1)
+    zero = zero + 8 if fmt.bits < 4 else zero
+    pairs = torch._convert_weight_to_int4pack_for_cpu(nibbles.int().contiguous(), 1)
     packed = {
-        "codes": torch._convert_weight_to_int4pack_for_cpu(nibbles.int().contiguous(), 1),
+        "codes": pairs if fmt.bits >= 4 else _by_band(pairs, 4, narrow, fmt.bits),
         "table": torch.stack([step.T, ((8 - zero) * step).T], dim=-1).bfloat16(),
     }
     return packed if _table_is_exact(fmt) else {"scale": scale, "zero_point": zero_point} | packed
@@ -85,8 +101,8 @@ def _zero_points(step: Tensor, offset: Tensor) -> Tensor:
 def decode_transposed(fmt: Format, codes: Tensor, table: Tensor, rows: slice, dtype: torch.dtype) -> Tensor:
     """Whole bands of the core, as `[K padded, rows]`, which is how their nibbles lie."""
     band, places = _interleaving()
-    planes, width = fmt.bits // 4, padded_width(fmt)
-    pairs = codes[rows].view(-1, planes, width, band // 2).permute(1, 2, 0, 3).contiguous()
+    planes, width = fmt.field_bits // 4, padded_width(fmt)
+    pairs = nibbles_of(fmt, codes[rows]).view(-1, planes, width, band // 2).permute(1, 2, 0, 3).contiguous()
     low, high = pairs & 15, pairs >> 4
     if planes == 2:
         low, high = low[0] << 4 | low[1], high[0] << 4 | high[1]
@@ -106,14 +122,18 @@ def unpack(fmt: Format, parts: dict[str, Tensor], rows: Tensor) -> tuple[Tensor,
         return parts["codes"][rows, : fmt.K].view(torch.uint8) + zero_point, parts["scale"][rows], zero_point
     band, places = _interleaving()
     place = rows.new_tensor(places)[rows % band]
-    width = padded_width(fmt)
-    pairs = parts["codes"].view(-1, fmt.bits // 4 * width, band // 2)[rows // band, :, place // 2]
-    codes = (pairs >> (place % 2 * 4).to(torch.uint8)[:, None]) & 15
+    width, pairs, at = padded_width(fmt), parts["codes"], rows
+    if fmt.bits < 4:
+        needed, at = (rows // BAND_ROWS).unique(return_inverse=True)
+        pairs = nibbles_of(fmt, pairs.unflatten(0, (-1, BAND_ROWS))[needed].flatten(0, 1))
+        at = at * BAND_ROWS + rows % BAND_ROWS
+    pairs = pairs.view(-1, fmt.field_bits // 4 * width, band // 2)[at // band, :, place // 2]
+    codes = (pairs >> (place % 2 * 4).to(torch.uint8)[:, None]) & (15 if fmt.bits >= 4 else 7)
     if fmt.bits == 8:
         codes = codes[:, :width] << 4 | codes[:, width:]
     if not _table_is_exact(fmt):
         return codes[:, : fmt.K], parts["scale"][rows], parts["zero_point"][rows]
-    table = parts["table"][:, rows].unflatten(0, (fmt.bits // 4, -1))[:, :: fmt.group_width // block_width(fmt)]
+    table = parts["table"][:, rows].unflatten(0, (fmt.field_bits // 4, -1))[:, :: fmt.group_width // block_width(fmt)]
     step, offset = table.float().transpose(1, 2).unbind(-1)  # [plane, row, group]
-    zero = _zero_points(step, offset).round().to(torch.uint8)
+    zero = _zero_points(step, offset).round().to(torch.uint8) - 8 * (fmt.bits < 4)
     return codes[:, : fmt.K], step[-1].bfloat16(), zero[0] << 4 | zero[1] if fmt.bits == 8 else zero[0]

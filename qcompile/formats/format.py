@@ -17,7 +17,7 @@ inputs too, as `inputs.py` says.
 
 import functools
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -30,6 +30,8 @@ Grid = Literal["affine", "symmetric", "global", "e4m3", "stepped"]
 SCHEMES: dict[str, tuple[int, Grid]] = {
     "int4": (4, "affine"),
     "int8": (8, "affine"),
+    "int3": (3, "affine"),
+    "int2": (2, "affine"),
     "w8a8": (8, "symmetric"),
     "w8a8-global": (8, "global"),
     "fp8": (8, "e4m3"),
@@ -77,8 +79,8 @@ class Format:
 
     def __post_init__(self) -> None:
         check_group_size(self.group_size)
-        if self.bits not in (4, 8):
-            raise ValueError(f"codes have 4 or 8 bits; got {self.bits}")
+        if self.bits not in (2, 3, 4, 8):
+            raise ValueError(f"codes have 2, 3, 4 or 8 bits; got {self.bits}")
         if (self.bits, self.grid) not in SCHEMES.values():
             raise ValueError(f"no scheme has {self.bits}-bit codes on the grid {self.grid!r}")
         if self.is_plain_bytes and self.group_size != PER_ROW:
@@ -107,6 +109,11 @@ class Format:
         return next(name for name, coding in SCHEMES.items() if coding == (self.bits, self.grid))
 
     @property
+    def field_bits(self) -> int:
+        """Of a code as kernels decode it. Narrower ones are widened as they are read."""
+        return max(self.bits, 4)
+
+    @property
     def is_plain_bytes(self) -> bool:
         """Whether the codes are multiplied as they are, and scaled afterwards."""
         return self.scheme in PER_ROW_SCHEMES
@@ -130,6 +137,11 @@ class Format:
         """The short name in reports and diffs, the same on every device."""
         grouping = "row" if self.group_size == PER_ROW else f"g{self.group_size}"
         return self.scheme if self.is_plain_bytes else f"{self.scheme}/{grouping}"
+
+    @functools.cached_property
+    def unscaled(self) -> "Format":
+        """Without its column scales."""
+        return replace(self, column_scaled=False)
 
     @functools.cached_property
     def text(self) -> str:

@@ -14,6 +14,7 @@ from qcompile.formats import canonical, cpu, tiled, transforms
 from qcompile.formats.format import Format, LayoutName, PartSpec, dtype_name
 
 LAYOUTS: dict[LayoutName, ModuleType] = {"canonical": canonical, "tiled": tiled, "cpu": cpu}
+_FINGERPRINT = "_qcompile_fingerprint"
 
 Affine = tuple[Tensor, Tensor, Tensor]  # unpacked uint8 codes [rows, K], scale and zero point [rows, groups]
 
@@ -45,6 +46,11 @@ def packed_bytes(fmt: Format) -> int:
     return sum(prod(spec.shape) * spec.dtype.itemsize for spec in part_specs(fmt).values())
 
 
+def stored_bytes(fmt: Format) -> int:
+    """In the layout that no device dictates."""
+    return packed_bytes(replace(fmt, layout="canonical"))
+
+
 def part_faults(fmt: Format, parts: dict[str, Tensor]) -> Iterator[str]:
     """One sentence for each way in which the parts are not what the format says."""
     specs = part_specs(fmt)
@@ -61,6 +67,13 @@ def part_faults(fmt: Format, parts: dict[str, Tensor]) -> Iterator[str]:
             yield f"{name}: expected on {parts['codes'].device} with the codes, found on {part.device}"
         if not part.is_contiguous():
             yield f"{name}: expected contiguous, found strides {list(part.stride())}"
+
+
+def fingerprint(part: Tensor) -> int:
+    """A hash of a small part's values, which the part keeps until `PackedWeight.copy_` changes them."""
+    if _FINGERPRINT not in vars(part):
+        vars(part)[_FINGERPRINT] = hash(tuple(part.tolist()))
+    return vars(part)[_FINGERPRINT]
 
 
 def row_runs(fmt: Format) -> Iterator[slice]:
@@ -137,6 +150,7 @@ class PackedWeight:
         """Overwrites the parts where they lie, so that CUDA graphs that read them see the new values."""
         for name, part in self.parts.items():
             part.copy_(source.parts[name])
+            vars(part).pop(_FINGERPRINT, None)
         self.settled()
 
     def core(self, dtype: torch.dtype) -> Tensor:

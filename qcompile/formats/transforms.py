@@ -6,21 +6,29 @@ A rotation is `kron(factor, H)`: a small stored orthogonal matrix, and the norma
 order that makes up the width. Random signs go in the scale vectors. All arithmetic here is in float32.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
 from qcompile.formats.format import Format, PartSpec
 
 
+@functools.cache
 def specs(fmt: Format) -> dict[str, PartSpec]:
     every = {
         "permutation": (fmt.permuted, PartSpec((fmt.K,), torch.int32)),
-        "column_scale": (fmt.column_scaled, PartSpec((fmt.K,), torch.float32)),
+        "column_scale": (fmt.column_scaled, PartSpec((fmt.K,), fmt.scale_dtype)),
         "input_rotation": (fmt.input_rotation, PartSpec((fmt.input_rotation,) * 2, torch.float32)),
         "output_rotation": (fmt.output_rotation, PartSpec((fmt.output_rotation,) * 2, torch.float32)),
         "row_scale": (fmt.row_scaled, PartSpec((fmt.N,), torch.float32)),
     }
     return {name: spec for name, (present, spec) in every.items() if present}
+
+
+def fit_fused_kernels(fmt: Format) -> bool:
+    """Whether it has at most column scales, which are then its last part."""
+    return len(specs(fmt)) == fmt.column_scaled
 
 
 def has_input_transform(fmt: Format) -> bool:

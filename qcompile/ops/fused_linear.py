@@ -1,17 +1,19 @@
 """`fused_linear(x, parts, formats, biases, ...)`: a norm, up to four linears that read it, and an epilogue.
 
 The keyword arguments are the fields of `Norm` and `Epilogue`. It gives one output for each weight, or a single one
-when there is an epilogue. `biases` is empty, or has one for each weight.
+when there is an epilogue. `biases` is empty, or has one for each weight. The weights' column scales must be equal,
+which the plan sees to.
 """
 
 from typing import Any
 
 from torch import Tensor
 
+from qcompile.formats import transforms
 from qcompile.formats.packed import split_parts
 from qcompile.formats.tiled import TILE_ROWS
 from qcompile.kernels import dispatch
-from qcompile.kernels.fusion import ACTIVATIONS, Epilogue, Layer, Norm, fusion_fault
+from qcompile.kernels.fusion import ACTIVATIONS, Epilogue, Layer, Norm, fusion_fault, scale_columns
 from qcompile.ops.library import define, define_composite, is_plain_inference
 from qcompile.ops.linear import check_input, linear
 
@@ -80,6 +82,9 @@ def _choose(x: Tensor, *weights: Any, **settings: Any) -> list[Tensor]:
             check_input(x, layer.format, layer.parts[0], layer.bias)
         return _kernel(x, *weights, **settings)
     x = x if norm is None else norm.apply(x)
+    if all(layer.columns is not None and transforms.fit_fused_kernels(layer.format) for layer in layers):
+        # Out here, the compiler fuses the product with the norm.
+        x, layers = scale_columns(x, layers[0].columns), [layer.unscaled() for layer in layers]
     return epilogue.apply([linear(x, layer.parts, layer.format.text, layer.bias) for layer in layers])
 
 

@@ -1,6 +1,6 @@
 """The execution plan: a graph of ops and packed weights, with an edge wherever one reads another."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ class Operand(NamedTuple):
 class PlannedWeight:
     format: Format
     parts: dict[str, Tensor]  # only their shapes, dtypes and devices count
+    columns_key: Hashable = None  # equal for weights whose column scales are
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,13 @@ def build_plan(program: Program) -> ExecutionPlan:
     plan = ExecutionPlan()
     owners: dict[Node, Part] = {}
 
-    def add_weight(name: str, fmt: Format, nodes: list[Node]) -> None:
+    def add_weight(name: str, fmt: Format, nodes: list[Node], columns_key: Hashable = None) -> None:
         name, named = f"weight {name}", dict(zip(part_specs(fmt), nodes, strict=True))
-        plan.add_weight(name, PlannedWeight(fmt, {part: value(node) for part, node in named.items()}))
+        plan.add_weight(name, PlannedWeight(fmt, {part: value(node) for part, node in named.items()}, columns_key))
         owners.update({node: Part(name, part) for part, node in named.items()})
 
     for recipe, nodes in program.parts.items():
-        add_weight(recipe.name, recipe.format, nodes)
+        add_weight(recipe.name, recipe.format, nodes, recipe.columns_key)
     for fmt, nodes in (operand for node in program.graph.nodes for operand in packed_operands(node)):
         if len(nodes) == len(part_specs(fmt)) and not any(node in owners for node in nodes):
             add_weight(nodes[0].name, fmt, nodes)  # the graph came with this op and its parts

@@ -1,8 +1,8 @@
 """A captured graph of pre-dispatch ATen ops, with what the passes know about it. Passes edit it in place."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +15,19 @@ from qcompile.formats.format import Format
 from qcompile.formats.packed import PackedWeight, part_specs
 from qcompile.options import Options
 from qcompile.plan.inventory import Inventory, Slot, Weight
-from qcompile.quantizers.rounding import check_finite, round_to_nearest
+from qcompile.quantizers.columns import Columns, Estimate
+from qcompile.quantizers.rounding import NO_COLUMNS, check_finite, round_to_nearest
 from qcompile.weight import QuantizedWeight
 
 aten = torch.ops.aten
+
+
+class Source(NamedTuple):
+    """A linear's input, and the tensors other than the linear's own weight that its codes depend on."""
+
+    readers: tuple[Weight, ...]
+    estimate: Estimate | None = None
+    others: tuple[Weight, ...] = ()  # the estimate's operands after the readers
 
 
 @dataclass(frozen=True)
@@ -29,15 +38,43 @@ class Recipe:
     format: Format
     transposed: bool  # the parameter is `[K, N]`
     name: str = field(compare=False)
+    source: Source | None = None
+
+    def in_format(self, fmt: Format) -> "Recipe":
+        """With column scales if the input is known and the format gains from them."""
+        if self.source is None:
+            return replace(self, format=fmt)
+        gains = fmt.bits <= 4 or fmt.grid in ("symmetric", "e4m3")
+        return replace(self, format=replace(fmt, column_scaled=gains and self.source.estimate is not None))
+
+    @property
+    def estimate(self) -> Estimate | None:
+        return self.source.estimate if self.source and self.format.column_scaled else None
+
+    @property
+    def operands(self) -> tuple[Weight, ...]:
+        return (*self.source.readers, *self.source.others) if self.source and self.estimate else ()
+
+    @property
+    def columns_key(self) -> Hashable:
+        """Equal for weights whose column scales are."""
+        tensor = self.weight.tensor
+        return tensor.columns_key if isinstance(tensor, QuantizedWeight) else self.estimate and self.source
+
+    def columns(self) -> Columns:
+        return self.estimate.columns([each.tensor for each in self.operands]) if self.estimate else NO_COLUMNS
+
+    def pack(self) -> PackedWeight:
+        return pack(self.weight.tensor, self.format, self.transposed, self.name, self.columns())
 
 
-def pack(tensor: Tensor, fmt: Format, transposed: bool, name: str) -> PackedWeight:
+def pack(tensor: Tensor, fmt: Format, transposed: bool, name: str, columns: Columns) -> PackedWeight:
     """Follows a recipe. Every entry point gets its codes here."""
     if isinstance(tensor, QuantizedWeight):
         return tensor.packed
     check_finite(tensor, name)
     matrix = tensor.detach()
-    return round_to_nearest(matrix.T if transposed else matrix, fmt)
+    return round_to_nearest(matrix.T if transposed else matrix, fmt, columns)
 
 
 class Fusion(NamedTuple):
@@ -143,6 +180,10 @@ class Program:
             self.parts[recipe] = nodes
         return self.parts[recipe]
 
+    def recipes_by_codes(self) -> dict[Node, Recipe]:
+        """By the node of each one's first part."""
+        return {nodes[0]: recipe for recipe, nodes in self.parts.items()}
+
     def _first_reader_position(self, source: Node) -> Node:
         inputs = self.graph.find_nodes(op="placeholder", sort=False)
         return source if source.op == "placeholder" else max(inputs).next if inputs else next(iter(self.graph.nodes))
@@ -150,8 +191,7 @@ class Program:
     def bind(self) -> GraphModule:
         """Quantizes the weights of a program from `qcompile.capture`, and gives its module, which drops the floats."""
         for recipe, nodes in self.parts.items():
-            packed = pack(recipe.weight.tensor, recipe.format, recipe.transposed, recipe.name)
-            for node, part in zip(nodes, packed.tensors, strict=True):
+            for node, part in zip(nodes, recipe.pack().tensors, strict=True):
                 self.module.register_buffer(str(node.target), part)
         for node in [node for node in self.weights if not node.users]:
             del self.weights[node]

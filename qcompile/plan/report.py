@@ -1,6 +1,5 @@
 """What was done to a model, and what was left and why."""
 
-import html
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,11 +7,13 @@ from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from qcompile.formats.format import dtype_name
-from qcompile.formats.packed import packed_bytes
-from qcompile.plan.program import Fusion, Program, Recipe, pack
+from qcompile.formats.packed import packed_bytes, stored_bytes
+from qcompile.plan.diff import Listing, diff, listing
+from qcompile.plan.page import page
+from qcompile.plan.program import Fusion, Program, Recipe
 from qcompile.weight import QuantizedWeight
 
 
@@ -30,6 +31,12 @@ def held_bytes(tensor: Tensor) -> int:
     return packed_bytes(tensor.format) if isinstance(tensor, QuantizedWeight) else tensor.nbytes
 
 
+def average_bits(model: nn.Module) -> float:
+    """For each quantized weight, with scales and all else that is stored."""
+    formats = [each.format for each in model.parameters() if isinstance(each, QuantizedWeight)]
+    return 8 * sum(map(stored_bytes, formats)) / max(sum(fmt.N * fmt.K for fmt in formats), 1)
+
+
 def megabytes(size: int) -> str:
     return f"{size / 1e6:,.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
 
@@ -39,6 +46,7 @@ class Report:
     weights: list[WeightRow]
     fusions: list[Fusion]
     diff: str
+    graphs: list[tuple[list[str], list[str]]]  # for each example, its ops before and after
     notes: list[str]
     model_bytes: int  # all parameters, as they are now
     quantized_bytes: int  # all parameters, after `qcompile.quantize`
@@ -49,7 +57,7 @@ class Report:
         total = sum(row.float_bytes for row in self.weights)
         return sum(row.float_bytes for row in self.weights if row.reason is None) / total if total else 0.0
 
-    def _summary(self) -> list[str]:
+    def summary(self) -> list[str]:
         quantized = sum(row.reason is None for row in self.weights)
         made = Counter(fusion.kind for fusion in self.fusions if not fusion.declined)
         return [
@@ -57,15 +65,10 @@ class Report:
             f"parameters: {megabytes(self.model_bytes)} now, {megabytes(self.quantized_bytes)} after qcompile.quantize,"
             f" {megabytes(self.backend_bytes)} under the backend alone (floats and codes together)",
             *self.notes,
-            *(f"fused: {kind} x {count}" for kind, count in made.items()),
-            *(
-                f"{fusion.where}: {fusion.kind} not fused, {fusion.declined}"
-                for fusion in self.fusions
-                if fusion.declined
-            ),
+            *([f"fused: {', '.join(f'{kind} x {count}' for kind, count in made.items())}"] if made else []),
         ]
 
-    def _table(self) -> list[list[str]]:
+    def table(self) -> list[list[str]]:
         def cells(row: WeightRow) -> list[str]:
             outcome = f"left: {row.reason}" if row.reason else "" if row.error is None else f"{row.error:.2%}"
             return [row.name, " x ".join(map(str, row.shape)), row.format, megabytes(row.bytes), outcome]
@@ -73,25 +76,14 @@ class Report:
         return [["weight", "shape", "format", "size", "error"], *map(cells, self.weights)]
 
     def __str__(self) -> str:
-        table = self._table()
+        table = self.table()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        return "\n".join([*lines, "", *self._summary()] if self.weights else self._summary())
+        declined = [f"{each.where}: {each.kind} not fused, {each.declined}" for each in self.fusions if each.declined]
+        return "\n".join([*([*lines, ""] if self.weights else []), *self.summary(), *declined])
 
     def to_html(self, path: str | PathLike[str]) -> None:
-        def tags(tag: str, texts: Sequence[str]) -> str:
-            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
-
-        head, *rows = self._table()
-        body = "\n".join(f"<tr>{tags('td', row)}</tr>" for row in rows)
-        Path(path).write_text(
-            '<!doctype html>\n<meta charset="utf-8">\n<title>qcompile report</title>\n'
-            "<style>body{font:15px system-ui;margin:2em}td,th{padding:.15em 1.5em .15em 0;text-align:left}</style>\n"
-            f"<h1>qcompile report</h1>\n{tags('p', self._summary())}\n"
-            f"<table>\n<tr>{tags('th', head)}</tr>\n{body}\n</table>\n"
-            f"<h2>Graph diff</h2>\n{tags('pre', [self.diff])}\n",
-            encoding="utf-8",
-        )
+        Path(path).write_text(page(self), encoding="utf-8")
 
 
 def _error(recipe: Recipe) -> float | None:
@@ -99,12 +91,12 @@ def _error(recipe: Recipe) -> float | None:
     if isinstance(tensor, QuantizedWeight) or tensor.is_meta:
         return None
     exact = tensor.T if recipe.transposed else tensor
-    decoded = pack(tensor, recipe.format, recipe.transposed, recipe.name).dequantize()
+    decoded = recipe.pack().dequantize()
     size = exact.float().norm()
     return float(decoded.sub_(exact).norm() / size) if size else 0.0
 
 
-def build_report(programs: Sequence[Program], diff: str, notes: list[str]) -> Report:
+def build_report(programs: Sequence[Program], before: Sequence[Listing], notes: list[str]) -> Report:
     program = programs[0]
     rows: dict[object, WeightRow] = {}
     freed = added = 0
@@ -126,4 +118,7 @@ def build_report(programs: Sequence[Program], diff: str, notes: list[str]) -> Re
         notes = [f"nothing to rewrite: {why}", *notes]
     now = sum(held_bytes(weight.tensor) for weight in program.inventory.values())
     fusions = list(dict.fromkeys(fusion for each in programs for fusion in each.fusions))
-    return Report(list(rows.values()), fusions, diff, notes, now, now - freed + added, now + added)
+    listings = list(zip(before, map(listing, programs), strict=True))
+    graphs = [([line for _, line in old], [line for _, line in new]) for old, new in listings]
+    changes = "\n".join(diff(old, new) for old, new in listings)
+    return Report(list(rows.values()), fusions, changes, graphs, notes, now, now - freed + added, now + added)

@@ -7,7 +7,7 @@ import networkx as nx
 
 from qcompile.formats.format import Format
 from qcompile.formats.packed import part_faults, part_specs, resident_layout
-from qcompile.kernels.fusion import fusion_fault
+from qcompile.kernels.fusion import COLUMNS_DIFFER, fusion_fault
 from qcompile.plan.execution import ExecutionPlan, Operand, Part, PlannedOp, PlannedWeight
 
 NEED_A_WEIGHT = {"qcompile.linear", "qcompile.fused_linear", "qcompile.embedding", "qcompile.dequantize"}
@@ -62,10 +62,14 @@ def tables_keep_their_rows_apart(plan: ExecutionPlan) -> Iterator[str]:
 
 
 def fused_weights_suit_one_kernel(plan: ExecutionPlan) -> Iterator[str]:
+    weights = plan.weights
     for name, op in plan.ops.items():
-        if op.kind == "qcompile.fused_linear" and (fault := fusion_fault([each.format for each in op.operands])):
-            names = ", ".join(operand.parts[0].weight for operand in op.operands if operand.parts and operand.parts[0])
-            yield f"node {name} ({op.kind}), {names}: expected weights that one kernel can read, but {fault}"
+        if op.kind == "qcompile.fused_linear":
+            names = [operand.parts[0].weight for operand in op.operands if operand.parts and operand.parts[0]]
+            agree = len({weights[each].columns_key for each in names if each in weights}) <= 1
+            if fault := fusion_fault([each.format for each in op.operands]) or (not agree and COLUMNS_DIFFER):
+                where = f"node {name} ({op.kind}), {', '.join(names)}"
+                yield f"{where}: expected weights that one kernel can read, but {fault}"
 
 
 def parts_fit(plan: ExecutionPlan) -> Iterator[str]:

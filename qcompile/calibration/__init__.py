@@ -1,0 +1,1 @@
+"""Choosing codes and formats from what a model computes on sample inputs."""

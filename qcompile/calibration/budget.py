@@ -1,0 +1,157 @@
+"""Spends an average number of bits where the model's output is most sensitive to error.
+
+The gradient of a random projection of the output, squared, is what an independent error in each weight costs. For
+logits, the projection is the likelihood of sampled tokens, which makes that cost the KL divergence.
+"""
+
+import copy
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qcompile.backend.capture import Call, leaving_no_trace
+from qcompile.comparison import float_outputs
+from qcompile.formats.format import PER_ROW, SCHEMES, Format
+from qcompile.formats.packed import stored_bytes
+from qcompile.plan import Program
+from qcompile.plan.inventory import Slot, Weight, standing_in
+from qcompile.plan.program import Recipe
+from qcompile.progress import progress
+from qcompile.quantizers.rounding import check_finite, round_to_nearest
+
+GROUP_SIZES = (32, 64, 128, PER_ROW)
+TRIED_ROWS = 64  # of a weight, on which each format's error is measured
+
+
+class Choice(NamedTuple):
+    """For all the weights that read one input."""
+
+    recipes: dict[Recipe, Recipe]  # what each becomes
+    size: int  # in bytes
+
+
+def _matrix(recipe: Recipe, like_weight: Tensor) -> Tensor:
+    return like_weight.detach().T if recipe.transposed else like_weight.detach()
+
+
+def _choices(program: Program) -> Iterator[list[Choice]]:
+    """For each group of weights. One that an override names has a single choice."""
+    groups: defaultdict[object, dict[Recipe, None]] = defaultdict(dict)
+    for slot, recipe in program.recipes.items():
+        groups[(recipe,) if program.options.override(slot.names) else recipe.source or recipe.weight][recipe] = None
+    sizes = [program.options.group_size] if program.options.group_size else GROUP_SIZES
+    codings = [(scheme, size) for scheme, (_, grid) in SCHEMES.items() if grid == "affine" for size in sizes]
+
+    def coded(recipe: Recipe, scheme: str, size: int) -> Recipe:
+        N, K, layout = recipe.format.N, recipe.format.K, recipe.format.layout
+        return recipe.in_format(Format.of(scheme, N, K, PER_ROW if size > K else size, layout))
+
+    for key, recipes in groups.items():
+        is_fixed = type(key) is tuple
+        ways = [{each: each if is_fixed else coded(each, *coding) for each in recipes} for coding in codings]
+        distinct = {tuple(way.values()): way for way in ways}.values()
+        yield [Choice(way, sum(stored_bytes(each.format) for each in way.values())) for way in distinct]
+
+
+def _projection(output: Any, seeded: torch.Generator) -> Tensor:
+    if isinstance(logits := getattr(output, "logits", None), Tensor) and logits.shape[-1] > 1:
+        logits = logits.float().flatten(0, -2)
+        totals = logits.detach().softmax(-1).cumsum(-1)
+        draws = torch.rand(len(logits), 1, generator=seeded, device="cpu").to(totals.device)
+        tokens = torch.searchsorted(totals, draws)[:, 0].clamp(max=logits.shape[1] - 1)
+        return F.cross_entropy(logits, tokens, reduction="sum")
+    first = next((each for each in float_outputs(output) if each.requires_grad), None)
+    if first is None:
+        raise ValueError("bits needs a model whose output has a gradient, to measure what each weight matters")
+    return (first.float() * torch.randn(first.shape, generator=seeded, device="cpu").to(first.device)).sum()
+
+
+def _sensitivities(model: nn.Module, program: Program, samples: list[Call]) -> dict[Weight, Tensor]:
+    """For each column of each weight, the cost of errors as large as their rows' weights."""
+    found: dict[Weight, Tensor] = {}
+
+    def reduce(recipe: Recipe, alias: Tensor) -> None:
+        assert alias.grad is not None
+        gradient, alias.grad = _matrix(recipe, alias.grad.to_dense()).float(), None
+        costs = _matrix(recipe, alias).float().square().mean(1) @ gradient.square_()
+        found[recipe.weight] = found.get(recipe.weight, 0) + costs
+
+    seeded = torch.Generator().manual_seed(0)
+    with torch.inference_mode(False), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+        recipes = {recipe.weight: recipe for recipe in program.recipes.values()}
+        aliases: dict[Slot, nn.Parameter] = {}
+        for weight in program.inventory.values():
+            values = weight.tensor.clone() if weight.tensor.is_inference() else weight.tensor
+            alias = nn.Parameter(values.detach(), requires_grad=weight in recipes)
+            aliases |= dict.fromkeys(weight.slots, alias)
+            if weight in recipes:  # so that only one gradient is held at a time
+                alias.register_post_accumulate_grad_hook(functools.partial(reduce, recipes[weight]))
+        with leaving_no_trace(model), standing_in(program.inventory, aliases):
+            model.eval()
+            for args, kwargs in progress(copy.deepcopy(samples), "measuring sensitivity", "sample"):
+                _projection(model(*args, **kwargs), seeded).backward()
+    if broken := next((weight for weight, costs in found.items() if not costs.isfinite().all()), None):
+        raise ValueError(f"the samples give NaN or infinite gradients at {broken.names[0]}")
+    return found
+
+
+def _costs(choices: list[Choice], sensitivities: dict[Weight, Tensor]) -> list[float]:
+    """A weight that no sample reached is taken to be as sensitive as the middle one."""
+    usual = sorted(float(each.sum()) for each in sensitivities.values())[len(sensitivities) // 2]
+    columns = {recipe.columns_key: recipe for choice in choices for recipe in choice.recipes.values()}
+    scales = {key: recipe.columns() for key, recipe in columns.items()}
+
+    def cost(recipe: Recipe) -> float:
+        rows = _matrix(recipe, recipe.weight.tensor)[:: max(recipe.format.N // TRIED_ROWS, 1)].float()
+        fmt = replace(recipe.format, N=len(rows), layout="canonical")
+        errors = (round_to_nearest(rows, fmt, scales[recipe.columns_key]).dequantize() - rows).square()
+        relative = (errors / rows.square().mean(1, keepdim=True)).nan_to_num(0).mean(0)
+        return float((relative * sensitivities.get(recipe.weight, usual / fmt.K)).sum())
+
+    return [sum(map(cost, choice.recipes.values())) for choice in choices]
+
+
+def spend(sizes: list[list[int]], costs: list[list[float]], budget: float) -> list[int]:
+    """A choice from each list. From the smallest, it takes the step that saves most for its size, while any fits."""
+    chosen = [min(range(len(each)), key=lambda i: (each[i], own[i])) for each, own in zip(sizes, costs, strict=True)]
+    budget -= sum(each[i] for each, i in zip(sizes, chosen, strict=True))
+    while steps := [
+        ((costs[group][now] - costs[group][i]) / more, group, i, more)
+        for group, now in enumerate(chosen)
+        for i, size in enumerate(sizes[group])
+        if 0 < (more := size - sizes[group][now]) <= budget and costs[group][i] < costs[group][now]
+    ]:
+        _, group, chosen[group], more = max(steps)
+        budget -= more
+    return chosen
+
+
+def check_budget(program: Program, bits: float) -> float:
+    """Gives the budget in bytes, or refuses one that cannot be met."""
+    count = sum(recipe.format.N * recipe.format.K for recipe in set(program.recipes.values()))
+    least = sum(min(choice.size for choice in choices) for choices in _choices(program))
+    if least > bits * count / 8:
+        raise ValueError(
+            f"bits={bits} cannot be met; the least for this model is {math.ceil(800 * least / count) / 100}"
+        )
+    return bits * count / 8
+
+
+def allocate(model: nn.Module, program: Program, budget: float, samples: list[Call]) -> None:
+    """Changes the formats of the recipes, which all of a model's programs share."""
+    for recipe in program.recipes.values():
+        check_finite(recipe.weight.tensor, recipe.name)
+    if not program.recipes:
+        return
+    groups, sensitivities = list(_choices(program)), _sensitivities(model, program, samples)
+    costs = [_costs(choices, sensitivities) for choices in progress(groups, "trying formats", "layer")]
+    chosen = spend([[choice.size for choice in choices] for choices in groups], costs, budget)
+    changes = {old: new for choices, i in zip(groups, chosen, strict=True) for old, new in choices[i].recipes.items()}
+    program.recipes.update({slot: changes[recipe] for slot, recipe in program.recipes.items()})

@@ -1,0 +1,49 @@
+"""Score a quantized model against the float one, on a text file."""
+
+import argparse
+import copy
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+import qcompile
+from qcompile import evaluation, texts
+from qcompile.cli import models
+from qcompile.plan.report import average_bits
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    models.add_arguments(parser)
+    models.add_quantize_arguments(parser)
+    parser.add_argument("text", type=Path, help="a UTF-8 file; for an encoder, each line is a passage")
+    parser.add_argument("--tokens", type=models.positive, default=8192, help="scored from its start; default: 8192")
+    parser.add_argument("--window", type=models.positive, default=1024, help="tokens read at a time; default: 1024")
+
+
+def scored_windows(model: Any, tokenizer: Any, text: str, window: int, tokens: int) -> list[Tensor]:
+    parts = [text] if model.can_generate() else dict.fromkeys(line.strip() for line in text.splitlines())
+    return models.first_tokens(texts.windows(model, tokenizer, parts, window), tokens)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options, text = models.options(arguments), models.read_text(arguments.text, arguments.tokens)
+    floats = models.load_floats(arguments.model).to(arguments.device)
+    if floats.main_input_name != "input_ids":
+        raise ValueError(f"{arguments.model} is a {type(floats).__name__}, which does not read text")
+    tokenizer = models.load_tokenizer(arguments.model)
+    windows = scored_windows(floats, tokenizer, text, arguments.window, arguments.tokens)
+    model = copy.deepcopy(floats, {id(parameter): parameter for parameter in floats.parameters()})
+    models.progress("quantizing")
+    qcompile.quantize(model, **options, **models.quantize_arguments(arguments, floats, tokenizer))
+    models.progress("scoring")
+    lines = {"bits a weight": f"{average_bits(model):.3f}", "tokens": str(sum(each.numel() for each in windows))}
+    if floats.can_generate():
+        scores = evaluation.language_scores(floats, model, windows)
+        change = scores.perplexity / scores.float_perplexity - 1
+        lines["perplexity"] = f"{scores.perplexity:.2f} (float {scores.float_perplexity:.2f}, {change:+.1%})"
+        lines |= {"KL divergence": f"{scores.kl:.4f}", "top-1 agreement": f"{scores.top1_agreement:.1%}"}
+    else:
+        cosine, agreement = evaluation.encoder_scores(floats, model, windows)
+        lines |= {"cosine similarity": f"{cosine:.5f}", "nearest-neighbour agreement": f"{agreement:.1%}"}
+    print("\n".join(f"{name}: {figure}" for name, figure in lines.items()))
