@@ -11,7 +11,7 @@ from torch import Tensor
 from qcompile.formats import inputs, transforms
 from qcompile.formats.format import Format, LayoutName
 from qcompile.formats.packed import PackedWeight
-from qcompile.kernels.fusion import Attention, Epilogue, Layer, Norm, scale_columns
+from qcompile.kernels.fusion import Attention, Epilogue, Layer, Norm
 
 
 @functools.cache
@@ -33,9 +33,9 @@ def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> 
     if fmt.column_scaled and transforms.fit_fused_kernels(fmt):
         if fmt.layout == "tiled":
             return fused_linear(x, [Layer(fmt, parts, bias)], None, Epilogue())[0]
-        rows, (fmt, parts, _) = scale_columns(rows, parts[-1]), Layer(fmt, parts).unscaled()
+        rows, (fmt, parts, _) = transforms.scale_columns(rows, parts[-1], fmt.mixed), Layer(fmt, parts).unscaled()
     elif transforms.has_input_transform(fmt):
-        rows = transforms.transform_input(rows, PackedWeight.of(fmt, parts).parts).to(x.dtype)
+        rows = transforms.transform_input(rows, fmt, PackedWeight.of(fmt, parts).parts).to(x.dtype)
     if transforms.has_output_transform(fmt):
         y = _kernels(fmt.layout).linear(rows.contiguous(), fmt, parts, None)
         y = transforms.transform_output(y, PackedWeight.of(fmt, parts).parts)
@@ -81,7 +81,7 @@ def embedding(index: Tensor, fmt: Format, parts: list[Tensor], dtype: torch.dtyp
     if not transforms.specs(fmt):
         return _kernels(fmt.layout).gather(index, fmt, parts, dtype, scale).view(shape)
     named = PackedWeight.of(fmt, parts).parts
-    rows = transforms.restore_columns(_kernels(fmt.layout).gather(index, fmt, parts, torch.float32, 1.0), named)
+    rows = transforms.restore_columns(_kernels(fmt.layout).gather(index, fmt, parts, torch.float32, 1.0), fmt, named)
     if fmt.row_scaled:
         rows = rows * named["row_scale"][index, None]
     return rows.to(dtype).mul_(scale).contiguous().view(shape)
@@ -91,4 +91,4 @@ def dequantize(fmt: Format, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
     if not transforms.specs(fmt):
         return _kernels(fmt.layout).core(fmt, parts, dtype)
     core = _kernels(fmt.layout).core(fmt, parts, torch.float32)
-    return transforms.restore(core, PackedWeight.of(fmt, parts).parts).to(dtype).contiguous()
+    return transforms.restore(core, fmt, PackedWeight.of(fmt, parts).parts).to(dtype).contiguous()

@@ -30,7 +30,7 @@ def fusion_fault(formats: Sequence[Format]) -> str | None:
         return "a weight has transforms"
     if len({replace(fmt.unscaled, N=1) for fmt in formats}) > 1:
         return f"their formats differ ({', '.join(fmt.label for fmt in formats)})"
-    return COLUMNS_DIFFER if len({fmt.column_scaled for fmt in formats}) > 1 else None
+    return COLUMNS_DIFFER if len({(fmt.column_scaled, fmt.mixed) for fmt in formats}) > 1 else None
 
 
 class Layer(NamedTuple):
@@ -45,10 +45,6 @@ class Layer(NamedTuple):
 
     def unscaled(self) -> "Layer":
         return self if self.columns is None else Layer(self.format.unscaled, self.parts[:-1], self.bias)
-
-
-def scale_columns(x: Tensor, columns: Tensor | None) -> Tensor:
-    return x if columns is None else (x * columns).to(x.dtype)
 
 
 class Norm(NamedTuple):

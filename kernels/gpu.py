@@ -10,7 +10,8 @@ from torch import Tensor
 from qcompile.formats import inputs
 from qcompile.formats.bits import round_up
 from qcompile.formats.format import Format
-from qcompile.kernels.fusion import WIDEST_NORM, Epilogue, Layer, Norm, scale_columns
+from qcompile.formats.transforms import scale_columns
+from qcompile.kernels.fusion import WIDEST_NORM, Epilogue, Layer, Norm
 from qcompile.kernels.gpu_elementwise import (
     epilogue_launch,
     gather_launch,
@@ -71,15 +72,15 @@ def normed(x: Tensor, norm: Norm | None, residual: Tensor | None = None, columns
 
 
 def _rounded(
-    card: Card, x: Tensor, norm: Norm | None, columns: Tensor | None, dtype: torch.dtype, as_codes: bool
+    card: Card, x: Tensor, norm: Norm | None, columns: Tensor | None, mixed: bool, dtype: torch.dtype, as_codes: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The normed and rounded rows: their codes and units, or else their values."""
     M, K = x.shape
     if K > WIDEST_ROUNDING:  # wider than any fused norm
-        return inputs.rounded(scale_columns(x, columns), dtype), None
+        return inputs.rounded(scale_columns(x, columns, mixed), dtype), None
     y = x.new_empty((M, round_up(K, 16)), dtype=dtype) if as_codes else x.new_empty((M, K))
     unit = x.new_empty(M, dtype=torch.float32) if as_codes else None
-    round_rows_launch(card, y, unit, x, norm, columns, dtype).run()
+    round_rows_launch(card, y, unit, x, norm, columns, mixed, dtype).run()
     return y, unit
 
 
@@ -106,7 +107,7 @@ def _unfused(x: Tensor, layer: Layer, way: Regime) -> Tensor:
 
 
 def _products(
-    x: Tensor, layers: list[Layer], norm: Norm | None, columns: Tensor | None, epilogue: Epilogue
+    x: Tensor, layers: list[Layer], norm: Norm | None, columns: Tensor | None, mixed: bool, epilogue: Epilogue
 ) -> list[Tensor]:
     card, widths, fmt, dtype = card_of(x.device), epilogue.widths(layers), layers[0].format, x.dtype
     way, unit = regime(card, x, fmt, sum(layer.format.N for layer in layers)), None
@@ -114,7 +115,8 @@ def _products(
         halves = layers if len(layers) == 2 else _halves(layers[0])
         layers = halves[::-1] if epilogue.gate else halves
     if fmt.input_dtype:
-        (x, unit), norm, columns = _rounded(card, x, norm, columns, fmt.input_dtype, way == "8-bit"), None, None
+        x, unit = _rounded(card, x, norm, columns, mixed, fmt.input_dtype, way == "8-bit")
+        norm, columns = None, None
     elif (norm or columns is not None) and not (way == "few rows" and takes_prologue(x, norm)):
         x, norm, columns = normed(x, norm, None, columns), None, None
     if way in ("portable", "scratch"):
@@ -135,9 +137,11 @@ def _products(
 
 
 def fused_linear(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Epilogue) -> list[Tensor]:
-    return _products(x, [layer.unscaled() for layer in layers], norm, layers[0].columns, epilogue)
+    return _products(
+        x, [layer.unscaled() for layer in layers], norm, layers[0].columns, layers[0].format.mixed, epilogue
+    )
 
 
 def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> Tensor:
     """With the core alone."""
-    return _products(x, [Layer(fmt, parts, bias)], None, None, Epilogue())[0]
+    return _products(x, [Layer(fmt, parts, bias)], None, None, False, Epilogue())[0]

@@ -46,10 +46,11 @@ def norm_launch(
 
 
 def round_rows_launch(
-    card: Card, y: Tensor, unit: Tensor | None, x: Tensor, norm: Norm | None, columns: Tensor | None, dtype: torch.dtype
-) -> Launch:
+    card: Card, y: Tensor, unit: Tensor | None, x: Tensor, norm: Norm | None, columns: Tensor | None, mixed: bool,
+    dtype: torch.dtype,
+) -> Launch:  # fmt: skip
     kind, eps, gain, shift, plus_one = norm or (None, 0.0, None, None, False)
-    settings = (eps, x.shape[1], kind, plus_one, dtype.is_floating_point)
+    settings = (eps, x.shape[1], kind, plus_one, mixed, dtype.is_floating_point)
     return _row_launch(card, round_rows_kernel, x, y, unit, x, gain, shift, columns, *settings)
 
 

@@ -27,6 +27,17 @@ def _peak(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _mixed(x: tl.tensor) -> tl.tensor:
+    """As `transforms.mix`."""
+    RUNS: tl.constexpr = x.shape[0] // 16
+    x = tl.reshape(x * 0.0625, (RUNS, 8, 2))
+    for _ in tl.static_range(4):
+        even, odd = tl.split(x)
+        x = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (RUNS, 8, 2))
+    return tl.reshape(x, (16 * RUNS,))
+
+
+@triton.jit
 def _scaled(x: tl.tensor, peak: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
     """`TOP * x / peak`. One step of Newton's method rounds as a division would, at a fifth of its cost."""
     peak = tl.where(peak < LEAST_PEAK, 1.0, peak)
@@ -52,7 +63,8 @@ def _int8(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def round_rows_kernel(Y: tl.tensor, Unit: tl.tensor, X: tl.tensor, Gain: tl.tensor, Shift: tl.tensor,
                       Columns: tl.tensor, eps: tl.float32, K: tl.constexpr, KIND: tl.constexpr, PLUS_ONE: tl.constexpr,
-                      E4M3: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr) -> None:  # fmt: skip
+                      MIXED: tl.constexpr, E4M3: tl.constexpr, BLOCK: tl.constexpr,
+                      CHAINED: tl.constexpr) -> None:  # fmt: skip
     """With `Unit`, writes codes in the order in which a tile's words give them. Without, writes their values."""
     TOP: tl.constexpr = 448.0 if E4M3 else 127.0
     chain.release(CHAINED)
@@ -65,6 +77,8 @@ def round_rows_kernel(Y: tl.tensor, Unit: tl.tensor, X: tl.tensor, Gain: tl.tens
         x = tl.where(k < K, amplify((x - mean) * factor, Gain, Shift, Columns, k, k < K, PLUS_ONE), 0.0)
     elif Columns is not None:
         x = amplify(x.to(tl.float32), None, None, Columns, k, k < K, False)
+    if MIXED:
+        x = _mixed(x)
     peak = _peak(x)
     x, unit = _scaled(x.to(tl.float32), peak, TOP), peak * TOP / (TOP * TOP)
     if Unit is None:

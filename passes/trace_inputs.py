@@ -14,9 +14,9 @@ import torch
 from torch.fx import Node
 
 from qcompile.passes.matching import CASTS, first, is_tensor, piece
-from qcompile.passes.norms import find_norm
+from qcompile.passes.norms import FoundNorm, find_norm
 from qcompile.plan.inventory import Weight
-from qcompile.plan.program import Program, Recipe, Source, aten, same_shape, value
+from qcompile.plan.program import Program, Recipe, Source, arguments, aten, same_shape, value
 from qcompile.plan.uses import packet, slot_read, weight_view
 from qcompile.quantizers.columns import Estimate, Rows
 from qcompile.weight import QuantizedWeight
@@ -64,18 +64,24 @@ def _producers(program: Program, x: Node) -> list[Producer]:
     return [Producer(linear, start, recipe) for linear, start in sorted(found) if (recipe := _recipe(program, linear))]
 
 
+def _norm(x: Node) -> FoundNorm | None:
+    if packet(x) is aten.rms_norm and len(arguments(x)["normalized_shape"]) == 1:  # whose eps may be left to torch
+        return FoundNorm(first(x), "rms", 0, arguments(x)["weight"])
+    return find_norm(x)
+
+
 def _vector(program: Program, node: Node | None) -> Weight | None:
     weight = program.weights.get(_origin(node))
     return weight if weight and weight.tensor.ndim == 1 else None
 
 
 def _source(program: Program, x: Node, readers: list[Recipe]) -> Source:
-    weights, norm = tuple(reader.weight for reader in readers), find_norm(x)
+    weights, norm = tuple(reader.weight for reader in readers), _norm(x)
     producers = [] if norm else _producers(program, x)
     if not norm and not producers:
         return Source(weights)
     if len(earlier := {_origin(first(producer.linear)) for producer in producers}) == 1:
-        norm = find_norm(*earlier)
+        norm = _norm(*earlier)
     gain, shift = (_vector(program, norm.gain), _vector(program, norm.shift)) if norm else (None, None)
     estimate = Estimate(
         tuple(reader.transposed for reader in readers),

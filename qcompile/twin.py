@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qcompile.formats.format import MIXED_COLUMNS
 from qcompile.formats.inputs import rounded
+from qcompile.formats.transforms import mix, scale_columns
 from qcompile.weight import QuantizedWeight
 
 # Each product's name for its input, and that argument's place. The weight comes next.
@@ -22,22 +24,24 @@ class RoundingWeight(nn.Parameter):
 
     input_dtype: torch.dtype
     columns: Tensor | None = None  # the row is rounded with these column scales applied
+    mixed = False
 
     def _like(self, other: Tensor) -> Tensor:
         other = other.as_subclass(type(self))
-        other.columns = self.columns  # type: ignore[attr-defined]
+        vars(other).update(vars(self))
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin = super().__deepcopy__(memo)
-        twin.columns = self.columns
+        vars(twin).update(vars(self))
         return twin
 
     def _rounded(self, x: Tensor) -> Tensor:
         if self.columns is None:
             return rounded(x, self.input_dtype)
         columns = self.columns.to(x.device)
-        return (rounded(x.float() * columns, self.input_dtype) / columns).to(x.dtype)
+        values = rounded(scale_columns(x.float(), columns, self.mixed), self.input_dtype)
+        return ((mix(values) * MIXED_COLUMNS if self.mixed else values) / columns).to(x.dtype)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -67,5 +71,5 @@ def twin_weight(weight: QuantizedWeight) -> nn.Parameter:
     dtype = weight.format.input_dtype
     twin = (nn.Parameter if dtype is None else kinds[dtype])(weight.dequantize(), requires_grad=False)
     if isinstance(twin, RoundingWeight) and weight.format.column_scaled:
-        twin.columns = weight.packed.parts["column_scale"].clone()
+        twin.columns, twin.mixed = weight.packed.parts["column_scale"].clone(), weight.format.mixed
     return twin

@@ -113,6 +113,7 @@ def narrow_and_scaled(card):
         ("w8a8", 33, 4096),
     ]:
         fmt = replace(Format.of(scheme, 4096, K, -1 if scheme == "w8a8" else 128, "tiled"), column_scaled=True)
+        fmt = replace(fmt, mixed=scheme == "w8a8")
         yield from launches_of(card, torch.empty(M, K).half(), [Layer(fmt, parts_of(fmt))])
 
 

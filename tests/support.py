@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import copy
+import functools
 import textwrap
 
 import torch
@@ -16,6 +17,7 @@ from qcompile.testing import assert_matches, graph_diff, tolerance, twin_of
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 KERNEL_DTYPES = [torch.float16, torch.float32] + [torch.bfloat16] * (DEVICE.type == "cuda")  # wrong in the interpreter
+HADAMARD = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 4)
 
 
 class Function(nn.Module):
@@ -86,7 +88,9 @@ def check_fused(x, formats, with_bias=False, norm=None, activation=None, gate=No
     runs = [ops.fused_linear(x, parts, texts, biases, **named) for _ in range(1 + repeats)]
 
     rows, factor = norm.apply(x.float()) if norm else x.float(), 1 if columns is None else columns.float()
-    rows = inputs.rounded(rows * factor, formats[0].input_dtype) / factor
+    mixing = torch.eye(x.shape[-1] // 16, device=x.device).kron(HADAMARD.to(x.device) / 4) if formats[0].mixed else None
+    rows = inputs.rounded(rows * factor if mixing is None else rows * factor @ mixing, formats[0].input_dtype)
+    rows = (rows if mixing is None else rows @ mixing) / factor
     products = [rows @ weight.dequantize().T + (biases[i] if biases else 0) for i, weight in enumerate(weights)]
     # Tensor cores sum e4m3 products in few bits, and a norm's last bit can tip an input to the next code.
     coarse = formats[0].grid == "e4m3" or (norm and formats[0].input_dtype)

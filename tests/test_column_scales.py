@@ -172,3 +172,13 @@ def test_loaded_floats_get_the_codes_of_quantize_and_a_part_of_them_keeps_the_sc
     nn.Sequential(model).load_state_dict(nn.Sequential(floats).state_dict())
     assert torch.equal(model(x), quantized(floats, x)(x))
     assert not qcompile.dequantize(model)._load_state_dict_pre_hooks
+
+
+@torch.no_grad()
+def test_w8a8_stays_accurate_beside_an_outlier_that_no_weight_shows():
+    model, x = Function(lambda m, x: m.fc(F.rms_norm(x, [256])), fc=nn.Linear(256, 64)).to(DEVICE), randn(64, 256)
+    x[:, 7] = 80
+    mixed, plain = (quantized(model, x, scheme=scheme) for scheme in ("w8a8", "w8a8-global"))
+    assert relative_error(mixed(x), model(x)) < 0.5 * relative_error(plain(x), model(x))
+    assert relative_error(copy.deepcopy(qcompile.dequantize(mixed))(x), mixed(x)) < 0.004
+    assert_matches(qcompile.dequantize(mixed), compiled(mixed), x)

@@ -32,7 +32,8 @@ def check_drawn(scheme, rows, seed, widths, depths):
         tables = {"scale_dtype": pick([torch.float16, torch.float32]), "zero_dtype": pick([torch.uint8, torch.float16])}
         formats = [replace(fmt, **tables) for fmt in formats]
     norm = pick([None, Norm("rms", 1e-5, randn(K, dtype=dtype))])
-    formats = [replace(fmt, column_scaled=scaled) for scaled in [pick([True, False])] for fmt in formats]
+    if pick([True, False]):
+        formats = [replace(fmt, column_scaled=True, mixed=scheme == "w8a8" and K % 16 == 0) for fmt in formats]
     x = randn(rows, K, dtype=dtype) / K**0.5
     check_fused(x, formats, pick([True, False]), norm, **epilogue, repeats=20 if x.is_cuda else 0)
 
@@ -41,6 +42,15 @@ def check_drawn(scheme, rows, seed, widths, depths):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_scheme_matches_the_reference(scheme, rows):
     check_drawn(scheme, rows, 0, [47, 64], [100, 264])
+
+
+@pytest.mark.parametrize("rows", [1, 4, 19])
+@pytest.mark.parametrize("kind", [None, "rms", "layer"])
+@pytest.mark.parametrize("scheme", ["int4", "w8a8"])
+def test_column_scales_are_applied_with_any_norm(scheme, kind, rows):
+    fmt = replace(scheme_format(scheme, 48, 208), column_scaled=True, mixed=scheme == "w8a8")
+    for dtype in KERNEL_DTYPES:
+        check_fused(randn(rows, 208, dtype=dtype), [fmt] * 2, norm=kind and Norm(kind, 1e-5, randn(208, dtype=dtype)))
 
 
 @pytest.mark.gpu

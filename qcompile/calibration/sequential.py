@@ -85,8 +85,8 @@ class _Walk:
 def _quantize_group(jobs: list[Job], moments: Moments) -> Iterator[tuple[Job, PackedWeight]]:
     if not moments.square.isfinite().all():
         raise ValueError(f"the calibration inputs give NaN or infinite values at {jobs[0].name}")
-    for scaled in (True, False):
-        if alike := [job for job in jobs if job.format.column_scaled == scaled]:
+    for scaled, mixed in ((False, False), (True, False), (True, True)):
+        if alike := [job for job in jobs if (job.format.column_scaled, job.format.mixed) == (scaled, mixed)]:
             chosen = columns.from_inputs([job.matrix for job in jobs], moments.sizes(), scaled)
             weights = [(job.matrix, job.format) for job in alike]
             yield from zip(alike, round_with_feedback(weights, chosen, moments), strict=True)

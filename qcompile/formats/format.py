@@ -40,6 +40,7 @@ SCHEMES: dict[str, tuple[int, Grid]] = {
 PER_ROW_SCHEMES = ("w8a8", "w8a8-global", "fp8")
 PER_ROW = -1
 GROUP_MULTIPLE = 32
+MIXED_COLUMNS = 16
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -76,6 +77,7 @@ class Format:
     input_rotation: int = 0  # the order of the rotation's stored factor, or 0 for no rotation
     output_rotation: int = 0
     grid: Grid = "affine"
+    mixed: bool = False  # after the column scales, each run of `MIXED_COLUMNS` is rotated
 
     def __post_init__(self) -> None:
         check_group_size(self.group_size)
@@ -94,6 +96,10 @@ class Format:
             raise ValueError(f"scale: expected bfloat16, float16 or float32, found {dtype_name(self.scale_dtype)}")
         if self.zero_dtype not in (torch.uint8, *FLOAT_DTYPES):
             raise ValueError(f"zero_point: expected uint8 or a float dtype, found {dtype_name(self.zero_dtype)}")
+        if self.mixed and not (self.input_dtype and self.column_scaled and self.K % MIXED_COLUMNS == 0):
+            raise ValueError(
+                f"mixed columns need rounded inputs, column scales and a multiple of {MIXED_COLUMNS} of them"
+            )
         for side, width, order in (("input", self.K, self.input_rotation), ("output", self.N, self.output_rotation)):
             if order and (width % order or (width // order).bit_count() != 1):
                 raise ValueError(f"{side}_rotation: {width} is not a power of two times the factor's order, {order}")
@@ -140,8 +146,8 @@ class Format:
 
     @functools.cached_property
     def unscaled(self) -> "Format":
-        """Without its column scales."""
-        return replace(self, column_scaled=False)
+        """Without its column scales and their mixing."""
+        return replace(self, column_scaled=False, mixed=False)
 
     @functools.cached_property
     def text(self) -> str:

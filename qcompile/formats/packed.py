@@ -163,4 +163,4 @@ class PackedWeight:
         """The `[N, K]` float weight, in plain PyTorch."""
         if not transforms.specs(self.format):
             return self.core(dtype)
-        return transforms.restore(self.core(torch.float32), self.parts).to(dtype).contiguous()
+        return transforms.restore(self.core(torch.float32), self.format, self.parts).to(dtype).contiguous()

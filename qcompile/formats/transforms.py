@@ -1,9 +1,11 @@
 """The optional transforms on either side of a weight's core `C`. With all of them, `x @ W.T` is
 
-    rotate(x[..., permutation] * column_scale, input_rotation) @ C.T, then rotate(., output_rotation) * row_scale
+    rotate(mix(x[..., permutation] * column_scale), input_rotation) @ C.T, then rotate(., output_rotation) * row_scale
 
 A rotation is `kron(factor, H)`: a small stored orthogonal matrix, and the normalized Sylvester-Hadamard matrix of the
 order that makes up the width. Random signs go in the scale vectors. All arithmetic here is in float32.
+
+`mix` spreads an outlier over its 15 neighbours, which keeps a row of 8-bit inputs accurate.
 """
 
 import functools
@@ -11,7 +13,7 @@ import functools
 import torch
 from torch import Tensor
 
-from qcompile.formats.format import Format, PartSpec
+from qcompile.formats.format import MIXED_COLUMNS, Format, PartSpec
 
 
 @functools.cache
@@ -41,20 +43,38 @@ def has_output_transform(fmt: Format) -> bool:
 
 def rotate(x: Tensor, factor: Tensor) -> Tensor:
     """`x @ kron(factor, H)`. The transposed factor undoes it."""
-    width = x.shape[-1]
-    order = width // len(factor)
+    order = x.shape[-1] // len(factor)
     for level in range(order.bit_length() - 1):
         first, second = x.unflatten(-1, (-1, 2, 2**level)).unbind(-2)
         x = torch.stack([first + second, first - second], dim=-2).flatten(-3)
     return (factor.T @ x.unflatten(-1, (len(factor), order))).flatten(-2) * order**-0.5
 
 
-def transform_input(x: Tensor, parts: dict[str, Tensor]) -> Tensor:
+def mix(x: Tensor) -> Tensor:
+    """Each run of 16 times the Sylvester-Hadamard matrix, over 16, so that nothing grows. Twice gives `x / 16`."""
+    index = torch.arange(MIXED_COLUMNS, device=x.device)
+    common = index[:, None] & index
+    odd = (common ^ common >> 1 ^ common >> 2 ^ common >> 3) & 1
+    return (x.float().unflatten(-1, (-1, MIXED_COLUMNS)) @ ((1 - 2 * odd).float() / MIXED_COLUMNS)).flatten(-2).float()
+
+
+def scale_columns(x: Tensor, columns: Tensor | None, mixed: bool = False) -> Tensor:
+    """An input as a core reads it, where there are no other transforms."""
+    return x if columns is None else (mix(x * columns) if mixed else x * columns).to(x.dtype)
+
+
+def core_of(weight: Tensor, columns: Tensor | None, mixed: bool) -> Tensor:
+    """The core that stands for rows of a weight, where there are no other transforms."""
+    core = weight if columns is None else weight.float() / columns
+    return mix(core) * MIXED_COLUMNS if mixed else core
+
+
+def transform_input(x: Tensor, fmt: Format, parts: dict[str, Tensor]) -> Tensor:
     x = x.float()
     if "permutation" in parts:
         x = x[..., parts["permutation"]]
     if "column_scale" in parts:
-        x = x * parts["column_scale"]
+        x = scale_columns(x, parts["column_scale"], fmt.mixed)
     return rotate(x, parts["input_rotation"]) if "input_rotation" in parts else x
 
 
@@ -65,15 +85,15 @@ def transform_output(y: Tensor, parts: dict[str, Tensor]) -> Tensor:
     return y * parts["row_scale"] if "row_scale" in parts else y
 
 
-def restore_columns(rows: Tensor, parts: dict[str, Tensor]) -> Tensor:
+def restore_columns(rows: Tensor, fmt: Format, parts: dict[str, Tensor]) -> Tensor:
     """Rows of the core, with the input transform folded in."""
     if "input_rotation" in parts:
         rows = rotate(rows, parts["input_rotation"].T)
     if "column_scale" in parts:
-        rows = rows * parts["column_scale"]
+        rows = (mix(rows) if fmt.mixed else rows) * parts["column_scale"]
     return rows[..., parts["permutation"].argsort()] if "permutation" in parts else rows
 
 
-def restore(core: Tensor, parts: dict[str, Tensor]) -> Tensor:
+def restore(core: Tensor, fmt: Format, parts: dict[str, Tensor]) -> Tensor:
     """The weight `W` that a float32 core stands for."""
-    return transform_output(restore_columns(core, parts).T, parts).T
+    return transform_output(restore_columns(core, fmt, parts).T, parts).T

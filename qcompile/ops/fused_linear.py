@@ -13,7 +13,7 @@ from qcompile.formats import transforms
 from qcompile.formats.packed import split_parts
 from qcompile.formats.tiled import TILE_ROWS
 from qcompile.kernels import dispatch
-from qcompile.kernels.fusion import ACTIVATIONS, Epilogue, Layer, Norm, fusion_fault, scale_columns
+from qcompile.kernels.fusion import ACTIVATIONS, Epilogue, Layer, Norm, fusion_fault
 from qcompile.ops.library import define, define_composite, is_plain_inference
 from qcompile.ops.linear import check_input, linear
 
@@ -84,7 +84,8 @@ def _choose(x: Tensor, *weights: Any, **settings: Any) -> list[Tensor]:
     x = x if norm is None else norm.apply(x)
     if all(layer.columns is not None and transforms.fit_fused_kernels(layer.format) for layer in layers):
         # Out here, the compiler fuses the product with the norm.
-        x, layers = scale_columns(x, layers[0].columns), [layer.unscaled() for layer in layers]
+        x = transforms.scale_columns(x, layers[0].columns, layers[0].format.mixed)
+        layers = [layer.unscaled() for layer in layers]
     return epilogue.apply([linear(x, layer.parts, layer.format.text, layer.bias) for layer in layers])
 
 

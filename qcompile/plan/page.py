@@ -16,7 +16,7 @@ body { font: 15px/1.45 system-ui, sans-serif; max-width: 76em; margin: 2em auto;
 h2 { margin-top: 1.8em; border-bottom: 1px solid var(--line) }
 table { border-collapse: collapse; width: 100% }
 td, th { padding: .2em 1em .2em 0; text-align: left; border-bottom: 1px solid var(--line); overflow-wrap: anywhere }
-td.chart { width: 24% }
+td.chart { width: 19% }
 td.figure { white-space: nowrap }
 .bar { height: .7em; min-width: 1px; background: var(--ours) }
 .bar.float { background: var(--float) }

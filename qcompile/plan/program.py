@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from qcompile.formats.format import Format
+from qcompile.formats.format import MIXED_COLUMNS, Format
 from qcompile.formats.packed import PackedWeight, part_specs
 from qcompile.options import Options
 from qcompile.plan.inventory import Inventory, Slot, Weight
@@ -45,7 +45,9 @@ class Recipe:
         if self.source is None:
             return replace(self, format=fmt)
         gains = fmt.bits <= 4 or fmt.grid in ("symmetric", "e4m3")
-        return replace(self, format=replace(fmt, column_scaled=gains and self.source.estimate is not None))
+        scaled = gains and self.source.estimate is not None
+        mixed = scaled and fmt.grid == "symmetric" and fmt.K % MIXED_COLUMNS == 0
+        return replace(self, format=replace(fmt, column_scaled=scaled, mixed=mixed))
 
     @property
     def estimate(self) -> Estimate | None:

@@ -12,12 +12,13 @@ from torch import Tensor
 from qcompile.formats.format import Format
 from qcompile.formats.inputs import TOP
 from qcompile.formats.packed import PackedWeight
+from qcompile.formats.transforms import core_of, scale_columns
 from qcompile.quantizers.columns import Columns
 from qcompile.quantizers.rounding import round_to_nearest
 
 BLOCK = 128  # columns whose errors reach the later ones in one product
 DAMPING = 0.01
-CORRECTION = 0.5  # the share of the input's error that is undone; all of it would fit the samples' noise too
+CORRECTION = 0.35  # the share of the input's error that is undone; all of it would fit the samples' noise too
 
 
 class Moments:
@@ -86,22 +87,27 @@ def _with_feedback(core: Tensor, nearest: PackedWeight, order: Tensor, carried: 
             core[i].addcmul_(level, scale[group], value=-1)
     levels = levels.to(torch.float8_e4m3fn).view(torch.uint8) if fmt.grid == "e4m3" else levels.add_(zero[groups])
     codes = levels.to(torch.uint8)[order.argsort()].T
-    extra = {name: part for name, part in nearest.parts.items() if name in ("unit", "column_scale")}
+    extra = {name: part for name, part in nearest.parts.items() if name == "unit"}
     return PackedWeight.build(fmt, core.device, lambda rows: (codes[rows], *nearest.affine(rows)[1:]), **extra)
 
 
 def round_with_feedback(
     weights: Sequence[tuple[Tensor, Format]], columns: Columns, moments: Moments
 ) -> Iterator[PackedWeight]:
-    """For `[N, K]` weights that read one input, whose moments are finite."""
-    scale = torch.ones_like(moments.square[0]) if columns.scale is None else columns.scale
-    order = (moments.square.diagonal() * scale.square()).argsort(descending=True, stable=True)
-    both = scale[order] * scale[order, None]
-    factor = _factor(moments.square[order][:, order].mul_(both), moments.count)
-    drift, carried = moments.drift[order][:, order].mul_(both), factor / factor.diagonal()
+    """For `[N, K]` weights that read one input, whose moments are finite, through the same transforms."""
+    mixed = weights[0][1].mixed
+    square, drift = (
+        scale_columns(scale_columns(each, columns.scale, mixed).T, columns.scale, mixed).T
+        for each in (moments.square, moments.drift)
+    )
+    order = square.diagonal().argsort(descending=True, stable=True)
+    square, drift = square[order[:, None], order], drift[order[:, None], order]
+    factor = _factor(square, moments.count)
+    carried = torch.div(factor, factor.diagonal(), out=square)
     for weight, fmt in weights:
-        core = (weight.float() / scale).T[order].contiguous()
+        core = core_of(weight.float(), columns.scale, mixed).T[order].contiguous()
         move = torch.linalg.solve_triangular(factor, drift @ core, upper=True)
         core.add_(torch.linalg.solve_triangular(factor.T, move, upper=False), alpha=CORRECTION)
-        nearest = round_to_nearest(core[order.argsort()].T * scale, fmt, columns)
-        yield _with_feedback(core, nearest, order, carried)
+        nearest = round_to_nearest(core[order.argsort()].T, fmt.unscaled, columns._replace(scale=None))
+        scales = {} if columns.scale is None else {"column_scale": columns.scale.to(fmt.scale_dtype, copy=True)}
+        yield PackedWeight(fmt, _with_feedback(core, nearest, order, carried).parts | scales)

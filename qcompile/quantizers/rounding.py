@@ -9,6 +9,7 @@ from qcompile.formats import inputs
 from qcompile.formats.bits import pad_to
 from qcompile.formats.format import PER_ROW, Format
 from qcompile.formats.packed import Affine, PackedWeight, row_runs
+from qcompile.formats.transforms import core_of
 from qcompile.quantizers.columns import Columns
 
 NO_COLUMNS = Columns()
@@ -94,7 +95,7 @@ def round_to_nearest(weight: Tensor, fmt: Format, columns: Columns = NO_COLUMNS)
     """Quantizes a finite `[N, K]` weight on its own device."""
 
     def core(rows: slice) -> Tensor:
-        return weight[rows] if columns.scale is None else weight[rows].float() / columns.scale
+        return core_of(weight[rows], columns.scale, fmt.mixed)
 
     def peaks() -> Tensor:
         return torch.cat([_peaks(core(rows)) for rows in row_runs(fmt)])
