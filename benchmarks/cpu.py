@@ -1,14 +1,16 @@
-"""Decode speed on the CPU, beside the float model under Inductor. Real weights, batch 1, prompt 32.
+"""Speed on the CPU, beside the float model under Inductor. Real weights.
 
     python benchmarks/cpu.py
 
-The float model's step is compiled over a static cache, and called from a loop that does nothing else.
+A decoder writes at batch 1 after a prompt of 32; its step is compiled over a static cache, and called from a loop that
+does nothing else. An encoder reads 8 x 128 tokens.
 """
 
 import argparse
 import copy
 import functools
 import time
+from collections.abc import Callable
 
 import torch
 import transformers
@@ -19,33 +21,53 @@ import qcompile
 SHORT, LONG, REPEATS = 5, 69, 5
 
 
-def tokens_per_second(run: Run) -> float:
-    def seconds(count: int) -> float:
+def least_seconds(work: Callable[[], object]) -> float:
+    def seconds() -> float:
         start = time.perf_counter()
-        run(count)
+        work()
         return time.perf_counter() - start
 
+    return min(seconds() for _ in range(REPEATS))
+
+
+def tokens_per_second(run: Run) -> float:
     run(SHORT)
-    short, long = (min(seconds(count) for _ in range(REPEATS)) for count in (SHORT, LONG))
+    short, long = (least_seconds(functools.partial(run, count)) for count in (SHORT, LONG))
     return (LONG - SHORT) / (long - short)
+
+
+def decoder(name: str, dtype: torch.dtype) -> None:
+    floats = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
+    floats.generation_config = transformers.GenerationConfig(do_sample=False)
+    loop, small = functools.partial(own_loop, room=LONG), qcompile.quantize(copy.deepcopy(floats))
+    for label, driver, model in [
+        ("float, Inductor", loop, floats),
+        ("qcompile, the same loop", loop, small),
+        ("qcompile.generate", qcompile_generate, small),
+    ]:
+        print(f"{name}  {label:26}{tokens_per_second(driver(model, torch.randint(1000, (1, 32)))):7.1f}", flush=True)
+
+
+def encoder(name: str, dtype: torch.dtype) -> None:
+    floats, ids = transformers.AutoModel.from_pretrained(name, dtype=dtype).eval(), torch.randint(1000, (8, 128))
+    for scheme in (None, "int4", "w8a8"):
+        fast = torch.compile(floats, backend="qcompile", options={"scheme": scheme}) if scheme else torch.compile(floats)
+        fast(ids)
+        speed = ids.numel() / least_seconds(functools.partial(fast, ids))
+        print(f"{name}  {scheme or 'float, Inductor':26}{speed:7.1f}", flush=True)
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    name, prompt = parser.parse_args().model, torch.randint(1000, (1, 32))
-    print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}; tokens/s")
-    for dtype in (torch.float32, torch.bfloat16):
-        floats = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
-        floats.generation_config = transformers.GenerationConfig(do_sample=False)
-        loop, small = functools.partial(own_loop, room=LONG), qcompile.quantize(copy.deepcopy(floats))
-        for label, driver, model in [
-            ("float, Inductor", loop, floats),
-            ("qcompile, the same loop", loop, small),
-            ("qcompile.generate", qcompile_generate, small),
-        ]:
-            print(f"{dtype!s:16}{label:26}{tokens_per_second(driver(model, prompt)):6.1f}", flush=True)
+    parser.add_argument("--decoders", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
+    parser.add_argument("--encoders", nargs="*", default=["google-bert/bert-base-uncased"])
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    given = parser.parse_args()
+    print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, {given.dtype}; tokens/s")
+    for measure, names in ((decoder, given.decoders), (encoder, given.encoders)):
+        for name in names:
+            measure(name, getattr(torch, given.dtype))
 
 
 if __name__ == "__main__":

@@ -55,7 +55,6 @@ OURS: dict[str, dict[str, Any]] = {
     "int4 g64, text": {"group_size": GROUP, "calibration": TEXT},
     "int4 per row": {"group_size": -1},
     "int3 g32": {"scheme": "int3", "group_size": 32},
-    "int3 g32, text": {"scheme": "int3", "group_size": 32, "calibration": TEXT},
     "int2 g32": {"scheme": "int2", "group_size": 32},
     "bits 4.0": {"bits": 4.0},
     "int8": {"scheme": "int8"},

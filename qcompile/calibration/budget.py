@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qcompile.backend.capture import Call, leaving_no_trace
+from qcompile.calibration.samples import draw
 from qcompile.comparison import float_outputs
 from qcompile.formats.format import PER_ROW, SCHEMES, Format
 from qcompile.formats.packed import stored_bytes
@@ -63,10 +64,7 @@ def _choices(program: Program) -> Iterator[list[Choice]]:
 def _projection(output: Any, seeded: torch.Generator) -> Tensor:
     if isinstance(logits := getattr(output, "logits", None), Tensor) and logits.shape[-1] > 1:
         logits = logits.float().flatten(0, -2)
-        totals = logits.detach().softmax(-1).cumsum(-1)
-        draws = torch.rand(len(logits), 1, generator=seeded, device="cpu").to(totals.device)
-        tokens = torch.searchsorted(totals, draws)[:, 0].clamp(max=logits.shape[1] - 1)
-        return F.cross_entropy(logits, tokens, reduction="sum")
+        return F.cross_entropy(logits, draw(logits, seeded)[:, 0], reduction="sum")
     first = next((each for each in float_outputs(output) if each.requires_grad), None)
     if first is None:
         raise ValueError("bits needs a model whose output has a gradient, to measure what each weight matters")

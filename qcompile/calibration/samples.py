@@ -1,5 +1,6 @@
 """The `calibration` argument as calls of the model."""
 
+import inspect
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -22,6 +23,13 @@ def writes_text(model: Any) -> bool:
     return is_text and model.can_generate() and not model.config.is_encoder_decoder
 
 
+def draw(logits: Tensor, seeded: torch.Generator) -> Tensor:
+    """A column of tokens, one from each row's distribution. The generator is the CPU's, whatever the device."""
+    totals = logits.detach().float().softmax(-1).cumsum(-1)
+    draws = torch.rand(len(totals), 1, generator=seeded, device="cpu").to(totals.device) * totals[:, -1:]
+    return torch.searchsorted(totals, draws).clamp(max=totals.shape[1] - 1)
+
+
 @torch.no_grad()
 def own_texts(model: Any, count: int, length: int) -> list[Call]:
     """Seeded samples of the model's own distribution. Half start as a document does, and half at a random token."""
@@ -33,14 +41,13 @@ def own_texts(model: Any, count: int, length: int) -> list[Call]:
     if config.bos_token_id is not None and config.bos_token_id < config.vocab_size:
         ids[::2] = config.bos_token_id
     ids, cache = ids.to(model.device), None
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by version
     with leaving_no_trace(model), torch.compiler.set_stance("force_eager"):
         model.eval()
         for _ in progress(range(length - 1), "writing calibration text", "token"):
-            output = model(ids if cache is None else ids[:, -1:], past_key_values=cache, use_cache=True)
-            cache, totals = output.get("past_key_values"), output.logits[:, -1].float().softmax(-1).cumsum(-1)
-            draws = torch.rand(count, 1, generator=seeded, device="cpu").to(totals.device) * totals[:, -1:]
-            tokens = torch.searchsorted(totals, draws).clamp(max=totals.shape[1] - 1)
-            ids = torch.cat([ids, tokens.to(ids.device)], 1)
+            output = model(ids if cache is None else ids[:, -1:], use_cache=True, **{name: cache})
+            cache = output.get(name)
+            ids = torch.cat([ids, draw(output.logits[:, -1], seeded).to(ids.device)], 1)
     return [Call((), texts.model_inputs(model, row)) for row in ids.split(1)]
 
 
