@@ -51,7 +51,9 @@ def decoder(name: str, dtype: torch.dtype) -> None:
 def encoder(name: str, dtype: torch.dtype) -> None:
     floats, ids = transformers.AutoModel.from_pretrained(name, dtype=dtype).eval(), torch.randint(1000, (8, 128))
     for scheme in (None, "int4", "w8a8"):
-        fast = torch.compile(floats, backend="qcompile", options={"scheme": scheme}) if scheme else torch.compile(floats)
+        fast = (
+            torch.compile(floats, backend="qcompile", options={"scheme": scheme}) if scheme else torch.compile(floats)
+        )
         fast(ids)
         speed = ids.numel() / least_seconds(functools.partial(fast, ids))
         print(f"{name}  {scheme or 'float, Inductor':26}{speed:7.1f}", flush=True)

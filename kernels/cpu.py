@@ -5,11 +5,12 @@ every few rows, so many rows go to a float product on a decoded copy instead.
 """
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from qcompile.formats import cpu, inputs
+from qcompile.formats import cpu, inputs, transforms
 from qcompile.formats.bits import pad_to
 from qcompile.formats.format import Format
 from qcompile.kernels.reference import core, gather
@@ -34,15 +35,28 @@ def _panels(fmt: Format) -> list[slice]:
     return [slice(start, start + step) for start in range(0, fmt.N, step)]
 
 
-def _joined(products: list[Tensor]) -> Tensor:
-    return products[0] if len(products) == 1 else torch.cat(products, dim=1)
+def _by_panel(x: Tensor, fmt: Format, decoded: Callable[[slice], Tensor]) -> Tensor:
+    """`decoded` gives some rows of the weight, transposed."""
+    y = x.new_empty((len(x), fmt.N))
+    for rows in _panels(fmt):
+        torch.mm(x, decoded(rows)[:, : fmt.N - rows.start], out=y[:, rows])
+    return y
+
+
+def _is_few(fmt: Format, rows: int) -> bool:
+    return rows < (64 if _float_dtype() == torch.bfloat16 else 512) * 4 // fmt.field_bits
+
+
+def is_one_call(fmt: Format, rows: int) -> bool:
+    """Whether a product is one of torch's packed kernels, with only casts and padding around it."""
+    return fmt.grid == "affine" and fmt.bits >= 4 and transforms.fit_fused_kernels(fmt) and _is_few(fmt, rows)
 
 
 def _nibbles_product(x: Tensor, fmt: Format, parts: list[Tensor]) -> Tensor:
     x, dtype = inputs.rounded(x, fmt.input_dtype), _float_dtype()
-    if len(x) >= (64 if dtype == torch.bfloat16 else 512) * 4 // fmt.field_bits:
+    if not _is_few(fmt, len(x)):
         x = pad_to(x.to(dtype), len(x), cpu.padded_width(fmt))
-        return _joined([x @ cpu.decode_transposed(fmt, parts[0], parts[1], rows, dtype) for rows in _panels(fmt)])
+        return _by_panel(x, fmt, lambda rows: cpu.decode_transposed(fmt, parts[0], parts[1], rows, dtype))
     x = pad_to(x.bfloat16(), len(x), cpu.padded_width(fmt))
     x = x if fmt.field_bits == 4 else torch.cat([x, x], dim=1)
     return torch._weight_int4pack_mm_for_cpu(x, cpu.nibbles_of(fmt, parts[0]), cpu.block_width(fmt), parts[1])
@@ -65,11 +79,13 @@ def _bytes_product(x: Tensor, fmt: Format, codes: Tensor, scale: Tensor) -> Tens
         y = torch._weight_int8pack_mm(rounded.bfloat16(), codes, torch.ones(fmt.N, dtype=torch.bfloat16, device="cpu"))
     else:
         rounded = _values(rounded.view(torch.int8), fmt).to(dtype)
-        y = _joined([rounded @ _values(codes[rows], fmt).to(dtype).T for rows in _panels(fmt)])
+        y = _by_panel(rounded, fmt, lambda rows: _values(codes[rows], fmt).to(dtype).T)
     return y.float().mul_(unit).mul_(scale.T)
 
 
 def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> Tensor:
     y = _bytes_product(x, fmt, *parts[:2]) if fmt.is_plain_bytes else _nibbles_product(x, fmt, parts)
     y = y[:, : fmt.N].to(x.dtype).contiguous()
-    return y if bias is None else y.add_(bias)
+    if bias is None:
+        return y
+    return y + bias if is_one_call(fmt, len(x)) else y.add_(bias)  # a compiler traces the first

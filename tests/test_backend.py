@@ -249,3 +249,14 @@ def test_a_parameter_that_no_module_holds_is_quantized():
     with torch.no_grad():
         y = compiled(lambda x, w, b: F.linear(x, w, b))(x, layer.weight, layer.bias)
         assert torch.equal(y, quantized(layer, x)(x))
+
+
+@pytest.mark.parametrize(("rows", "calls"), [(600, 1), (2, 0)])
+@torch.no_grad()
+def test_a_cpu_graph_calls_torchs_kernel_itself_at_a_few_rows(rows, calls):
+    model, x = nn.Sequential(nn.Linear(100, 50), nn.ReLU()), torch.randn(rows, 100)
+    fast = compiled(model)
+    assert_matches(twin_of(model, x), fast, x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        fast(x)
+    assert sum(event.name.startswith("qcompile::") for event in profile.events()) == calls

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from qcompile import ops, passes
-from qcompile.backend import frames
+from qcompile.backend import cpu_graphs, frames
 from qcompile.backend.binder import Binder, Binding, verdict
 from qcompile.backend.decode_steps import Replayer, is_nearly_all_fused, makes_a_cache, written_or_returned
 from qcompile.backend.retrace import retrace
@@ -23,7 +23,7 @@ from qcompile.options import Options
 from qcompile.plan import Program
 from qcompile.plan.execution import packed_operands
 from qcompile.plan.inventory import Slot, Weight, all_names, take_inventory
-from qcompile.plan.program import Recipe, aten, value
+from qcompile.plan.program import Recipe, value
 from qcompile.plan.recipes import is_matrix
 from qcompile.weight import QuantizedWeight
 
@@ -73,17 +73,6 @@ def _inductor_settings(program: Program, mode: str | None, is_replayed: bool) ->
     return settings
 
 
-def _hide_cpu_indices(program: Program) -> None:
-    """Where Inductor traces an index to an `arange`, the C++ that checks it can use a variable before declaring it.
-
-    transformers' attention masks meet that at dynamic lengths, on torch 2.11. Inductor does not see through `| 0`.
-    """
-    for node in program.calls(aten.index.Tensor):
-        for index in node.all_input_nodes[1:]:
-            if value(node).is_cpu and value(index).dtype == torch.int64:
-                node.replace_input_with(index, program.insert(node, aten.bitwise_or.Scalar, index, 0, val=value(index)))
-
-
 def _vectors_to_copy(program: Program) -> list[Node]:
     """The norms' gains and shifts that codes depend on, where the graph does nothing with them but read."""
     operands = {weight for recipe in program.parts for weight in recipe.operands if weight.tensor.ndim == 1}
@@ -129,7 +118,7 @@ def _compile(
     for node in program.weights:
         if not node.users:
             program.graph.erase_node(node)
-    _hide_cpu_indices(program)
+    cpu_graphs.hide_indices(program)
     module = program.module
     module.meta["dynamo_compile_id"] = captured.meta["dynamo_compile_id"]
     module._param_name_to_source = {}  # type: ignore[assignment]
@@ -144,7 +133,8 @@ def _compile(
         settings = _inductor_settings(program, mode, replayer is not None)
         with TracingContext.get().fake_mode, torch.inference_mode(False):  # type: ignore[union-attr]
             fakes = [torch.empty(value(n).shape, dtype=value(n).dtype, device=value(n).device) for n in parts]
-        compiled = compile_fx(module, [inputs[i] for i in kept] + fakes, config_patches=settings)
+        examples, table = [inputs[i] for i in kept] + fakes, cpu_graphs.decompositions(program)
+        compiled = compile_fx(module, examples, config_patches=settings, decompositions=table)
     if replayer is not None:
         compiled = functools.partial(replayer, compiled)
 

@@ -38,6 +38,8 @@ def _fake(x: Tensor, parts: list[Tensor], format: str, bias: Tensor | None) -> T
 
 
 linear = define("linear(Tensor x, Tensor[] parts, str format, Tensor? bias) -> Tensor", _run, _fake)
+# The same, for where a decomposition leaves it whole: Inductor refuses to call an op that has one.
+whole_linear = define("_linear(Tensor x, Tensor[] parts, str format, Tensor? bias) -> Tensor", _run, _fake)
 
 # One opaque op, so that no compiler can decode the weight in the forward pass and keep it for the backward one.
 _input_gradient = define(
