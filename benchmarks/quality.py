@@ -59,7 +59,7 @@ OURS: dict[str, dict[str, Any]] = {
     "bits 4.0": {"bits": 4.0},
     "int8": {"scheme": "int8"},
     **{scheme: {"scheme": scheme} for scheme in ("w8a8", "fp8", "w4a8")},
-    **{f"{scheme}, text": {"scheme": scheme, "calibration": TEXT} for scheme in ("w8a8", "fp8")},
+    "fp8, text": {"scheme": "fp8", "calibration": TEXT},
 }
 COMPARED = [*PEERS, "int4 g64"]
 RUNS = {
