@@ -23,7 +23,7 @@ from qcompile.plan.uses import packet
 class FoundNorm:
     x: Node  # maybe a cast of the true input
     kind: str
-    eps: float
+    eps: Any  # a number; or a node or None, where it is dynamic or left to torch
     gain: Node | None = None
     shift: Node | None = None
     plus_one: bool = False
@@ -73,7 +73,7 @@ def _is_variance(node: Any, x: Node, dtype: torch.dtype) -> bool:
 def _cores(node: Node, dtype: torch.dtype) -> Iterator[FoundNorm]:
     if packet(node) in (aten.rms_norm, aten.layer_norm):
         given = arguments(node)
-        if len(given["normalized_shape"]) == 1 and is_number(given["eps"]):
+        if len(given["normalized_shape"]) == 1:
             kind = "rms" if packet(node) is aten.rms_norm else "layer"
             yield FoundNorm(first(node), kind, given["eps"], given["weight"], given.get("bias"))
     quotients = [(h, _base(factor, -0.5, dtype)) for h, factor in either_order(node, aten.mul)]
@@ -81,7 +81,7 @@ def _cores(node: Node, dtype: torch.dtype) -> Iterator[FoundNorm]:
         quotients.append((first(node), _base(node.args[1], 0.5, dtype)))
     for h, total in quotients:
         for spread, eps in either_order(total, aten.add):
-            if not is_number(eps) or not is_tensor(h):
+            if is_tensor(eps) or not is_tensor(h):
                 continue
             x, squared = _centered(h, dtype), _base(_mean_of(spread, dtype), 2, dtype)
             if x and (_is_variance(spread, x, dtype) or (squared and _is_same_centering(squared, x, dtype))):
@@ -114,7 +114,7 @@ def _scaled(node: Node, dtype: torch.dtype) -> Iterator[FoundNorm]:
                     yield replace(found, gain=weights[0] if weights else gain, plus_one=bool(weights))
 
 
-def find_norm(result: Node) -> FoundNorm | None:
+def find_any_norm(result: Node) -> FoundNorm | None:
     dtype = value(result).dtype
     node = uncast(result, dtype)
     for scaled, term in either_order(node, aten.add):
@@ -123,3 +123,9 @@ def find_norm(result: Node) -> FoundNorm | None:
                 if found.shift is None:
                     return replace(found, shift=shift)
     return next(_scaled(node, dtype), None)
+
+
+def find_norm(result: Node) -> FoundNorm | None:
+    """One whose eps is a constant, as a kernel needs."""
+    found = find_any_norm(result)
+    return found if found and is_number(found.eps) else None

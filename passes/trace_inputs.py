@@ -13,20 +13,30 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from qcompile.passes.matching import CASTS, first, is_tensor, piece
-from qcompile.passes.norms import FoundNorm, find_norm
+from qcompile.passes.matching import CASTS, first, is_last_axis, is_tensor, piece
+from qcompile.passes.norms import find_any_norm
 from qcompile.plan.inventory import Weight
-from qcompile.plan.program import Program, Recipe, Source, arguments, aten, same_shape, value
+from qcompile.plan.program import Program, Recipe, Source, aten, same_shape, value
 from qcompile.plan.uses import packet, slot_read, weight_view
 from qcompile.quantizers.columns import Estimate, Rows
 from qcompile.weight import QuantizedWeight
 
-_KEEP_COLUMNS = {*CASTS, aten.view, aten.reshape, aten.contiguous, aten.clone, aten.alias, aten.dropout}
+_SAME_VALUES = {*CASTS, aten.contiguous, aten.clone, aten.alias, aten.dropout}
+_SAME_ORDER = {aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze}
+
+
+def _keeps_columns(node: Any) -> bool:
+    op = packet(node)
+    if op is aten.transpose:
+        return not any(is_last_axis(node, dim) for dim in node.args[1:])
+    if op is aten.permute:
+        return is_last_axis(node, node.args[1][-1])
+    return op in (*_SAME_VALUES, *_SAME_ORDER) and same_shape(value(node).shape[-1:], value(first(node)).shape[-1:])
 
 
 def _origin(node: Any) -> Any:
-    """The node whose columns these are, but for casts, dropout and the shape of the leading axes."""
-    while packet(node) in _KEEP_COLUMNS and same_shape(value(node).shape[-1:], value(first(node)).shape[-1:]):
+    """The node whose columns these are, but for casts, dropout and the arrangement of the leading axes."""
+    while _keeps_columns(node):
         node = first(node)
     return node
 
@@ -44,9 +54,13 @@ class Producer(NamedTuple):
     recipe: Recipe
 
 
+def _is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def _producers(program: Program, x: Node) -> list[Producer]:
     """If each column of `x` is a function of one output of each of some linears, those that will be quantized."""
-    found, seen, pending = set(), set(), [x]
+    found, seen, pending = set(), set(), [x] if _is_pointwise(x) else []
     while pending:
         node = _origin(pending.pop())
         if node in seen or not is_tensor(node) or not value(node).ndim or node in program.weights:
@@ -57,17 +71,11 @@ def _producers(program: Program, x: Node) -> list[Producer]:
             return []
         if (linear := _origin(whole)).target is aten.linear.default:
             found.add((linear, start))
-        elif torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        elif _is_pointwise(node):
             pending += node.all_input_nodes
         else:
             return []
     return [Producer(linear, start, recipe) for linear, start in sorted(found) if (recipe := _recipe(program, linear))]
-
-
-def _norm(x: Node) -> FoundNorm | None:
-    if packet(x) is aten.rms_norm and len(arguments(x)["normalized_shape"]) == 1:  # whose eps may be left to torch
-        return FoundNorm(first(x), "rms", 0, arguments(x)["weight"])
-    return find_norm(x)
 
 
 def _vector(program: Program, node: Node | None) -> Weight | None:
@@ -76,12 +84,12 @@ def _vector(program: Program, node: Node | None) -> Weight | None:
 
 
 def _source(program: Program, x: Node, readers: list[Recipe]) -> Source:
-    weights, norm = tuple(reader.weight for reader in readers), _norm(x)
+    weights, norm = tuple(reader.weight for reader in readers), find_any_norm(x)
     producers = [] if norm else _producers(program, x)
     if not norm and not producers:
         return Source(weights)
     if len(earlier := {_origin(first(producer.linear)) for producer in producers}) == 1:
-        norm = _norm(*earlier)
+        norm = find_any_norm(*earlier)
     gain, shift = (_vector(program, norm.gain), _vector(program, norm.shift)) if norm else (None, None)
     estimate = Estimate(
         tuple(reader.transposed for reader in readers),

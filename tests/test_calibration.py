@@ -108,7 +108,7 @@ def test_a_model_that_writes_its_own_samples_is_repeatable_fused_and_otherwise_u
         ({"bits": "4"}, ValueError, "positive number"),
         ({"bits": torch.nan}, ValueError, "positive number"),
         ({"bits": 4, "scheme": "int8"}, ValueError, "takes no scheme"),
-        ({"bits": 2}, ValueError, r"the least for this model is 2\.21"),
+        ({"bits": 2}, ValueError, r"the least for this model is 2\.15"),
     ],
 )
 def test_bad_arguments_are_named_and_change_nothing(arguments, error, message):

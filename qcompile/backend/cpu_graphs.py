@@ -27,7 +27,8 @@ def hide_indices(program: Program) -> None:
 
 def _inline_linear(x: Tensor, parts: list[Tensor], format: str, bias: Tensor | None) -> Tensor:
     fmt, count = Format.parse(format), x.numel()
-    if fmt.layout == "cpu" and type(count) is int and cpu.is_one_call(fmt, count // fmt.K):
+    is_exact = x.dtype == torch.float32  # Inductor would skip 16-bit roundings, and so differ from an eager call
+    if is_exact and fmt.layout == "cpu" and type(count) is int and cpu.is_one_call(fmt, count // fmt.K):
         return dispatch.linear(x, fmt, parts, bias)
     return whole_linear(x, parts, format, bias)
 
