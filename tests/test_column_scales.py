@@ -182,3 +182,18 @@ def test_w8a8_stays_accurate_beside_an_outlier_that_no_weight_shows():
     assert relative_error(mixed(x), model(x)) < 0.5 * relative_error(plain(x), model(x))
     assert relative_error(copy.deepcopy(qcompile.dequantize(mixed))(x), mixed(x)) < 0.004
     assert_matches(qcompile.dequantize(mixed), compiled(mixed), x)
+
+
+@pytest.mark.parametrize("N", [257, 300, 513])
+def test_a_few_rows_past_the_last_block_leave_the_scales_calm(N):
+    model = nn.Sequential(nn.LayerNorm(1024), nn.Linear(1024, N)).to(DEVICE)
+    weight = nn.init.normal_(model[1].weight).detach()
+    found = twin_of(model, randn(2, 1024))[1].weight
+    assert relative_error(found, weight) < relative_error(min_max(weight, 128), weight)
+
+
+def test_autocast_changes_no_code():
+    model, x = gated(), randn(2, 128)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        under = quantized(model, x, scheme="w8a8")
+    assert torch.equal(under.up.weight.dequantize(), quantized(model, x, scheme="w8a8").up.weight.dequantize())

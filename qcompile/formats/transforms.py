@@ -55,7 +55,8 @@ def mix(x: Tensor) -> Tensor:
     index = torch.arange(MIXED_COLUMNS, device=x.device)
     common = index[:, None] & index
     odd = (common ^ common >> 1 ^ common >> 2 ^ common >> 3) & 1
-    return (x.float().unflatten(-1, (-1, MIXED_COLUMNS)) @ ((1 - 2 * odd).float() / MIXED_COLUMNS)).flatten(-2).float()
+    x = x if x.dtype == torch.float64 else x.float()
+    return (x.unflatten(-1, (-1, MIXED_COLUMNS)) @ ((1 - 2 * odd).to(x.dtype) / MIXED_COLUMNS)).flatten(-2).float()
 
 
 def scale_columns(x: Tensor, columns: Tensor | None, mixed: bool = False) -> Tensor:
@@ -66,7 +67,7 @@ def scale_columns(x: Tensor, columns: Tensor | None, mixed: bool = False) -> Ten
 def core_of(weight: Tensor, columns: Tensor | None, mixed: bool) -> Tensor:
     """The core that stands for rows of a weight, where there are no other transforms."""
     core = weight if columns is None else weight.float() / columns
-    return mix(core) * MIXED_COLUMNS if mixed else core
+    return mix(core.double()) * MIXED_COLUMNS if mixed else core  # Neither autocast nor TF32 touches float64.
 
 
 def transform_input(x: Tensor, fmt: Format, parts: dict[str, Tensor]) -> Tensor:

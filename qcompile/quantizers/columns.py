@@ -55,12 +55,12 @@ def _relative(sizes: Tensor) -> Tensor:
 
 def _profile(readers: Sequence[Tensor]) -> _Profile:
     blocks, heavy, peaks = [], [], []
-    for rows in (rows for reader in readers for rows in _runs(reader)):
+    for height, rows in ((min(len(reader), BLOCK_ROWS), rows) for reader in readers for rows in _runs(reader)):
         peaks.append(rows.abs().amax(0))
         squares = rows.square()
         squares = squares.div_(squares.mean(1, keepdim=True)).nan_to_num_(0)
-        height = min(len(rows), BLOCK_ROWS)
-        blocks.append(squares[: len(rows) // height * height].unflatten(0, (-1, height)).mean(1))
+        whole = len(rows) // height  # A few rows left over would make a noisy block.
+        blocks.append(squares[: whole * height].unflatten(0, (whole, height)).mean(1))
         heavy.append(squares.square_().square_().sum(0))
     means = torch.cat(blocks)
     sizes = means.mean(0).sqrt(), (1 / (means + 1e-4)).mean(0).rsqrt(), torch.stack(heavy).sum(0) ** (1 / 8)

@@ -51,13 +51,14 @@ def _factor(square: Tensor, count: int) -> Tensor:
     """The upper triangular `R` with `R @ R.T` the damped moments. Fewer samples get more damping."""
     scarcity = len(square) / max(count, 1)
     extra = (DAMPING + 0.01 * scarcity) * square.diagonal().mean() + 0.1 * scarcity * square.diagonal()
-    while True:
+    for _ in range(8):
         damped = square.flip(0, 1)
         damped.diagonal().add_(extra.flip(0).clamp(min=1e-30))
         lower, failed = torch.linalg.cholesky_ex(damped)
         if not failed:
             return lower.flip(0, 1)
         extra = extra * 10 + 1e-30
+    raise ValueError("the calibration samples give a linear inputs whose squares overflow float32")
 
 
 def _grid(packed: PackedWeight) -> tuple[Tensor, Tensor, Callable[[Tensor, int], Tensor]]:
