@@ -21,7 +21,7 @@ from torch import Tensor, nn
 import qcompile
 from qcompile.formats.format import SCHEMES
 
-ROWS = [1, 2, 3, 4, 8, 16, 17, 32, 33, 64, 128, 129, 256, 384, 512, 768, 1024, 2048, 4096, 8192]
+ROWS = [1, 2, 3, 4, 8, 16, 17, 32, 33, 64, 128, 129, 256, 384, 512, 640, 768, 1024, 2048, 4096, 8192]
 LAYERS = 4  # distinct sets of weights in one graph: several times any L2
 
 

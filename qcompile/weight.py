@@ -4,7 +4,6 @@ Linears and embeddings run on the packed parts. Any other read decodes a tempora
 `copy_`, which quantizes what it is given, so that `load_state_dict` works.
 """
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +31,7 @@ class QuantizedWeight(Tensor):
 
     format: Format
     transposed: bool
+    tensors: list[Tensor]  # the parts, in the order in which ops take them
 
     @staticmethod
     def __new__(cls, packed: PackedWeight, dtype: torch.dtype, transposed: bool = False) -> "QuantizedWeight":
@@ -43,11 +43,9 @@ class QuantizedWeight(Tensor):
         self.format = packed.format
         self.transposed = transposed
         vars(self).update(packed.parts)
-        self._parts = operator.attrgetter(*part_specs(packed.format))
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return list(self._parts(self))
+        # Every call of a compiled model reads these two, of each weight.
+        self.tensors = packed.tensors
+        self._flattened = list(part_specs(packed.format)), (packed.format.text, dtype, transposed)
 
     @property
     def packed(self) -> PackedWeight:
@@ -56,7 +54,7 @@ class QuantizedWeight(Tensor):
     @property
     def columns_key(self) -> int | None:
         """Equal for weights whose column scales are."""
-        return fingerprint(vars(self)["column_scale"]) if self.format.column_scaled else None
+        return fingerprint(self.column_scale) if self.format.column_scaled else None  # type: ignore[attr-defined]
 
     def dequantize(self) -> Tensor:
         """The float weight by the reference formula, with no kernel involved."""
@@ -67,7 +65,7 @@ class QuantizedWeight(Tensor):
         return f"QuantizedWeight({self.format.label}, {list(self.shape)}, {dtype_name(self.dtype)}, {self.device})"
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype, bool]]:
-        return list(part_specs(self.format)), (self.format.text, self.dtype, self.transposed)
+        return self._flattened
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], context: tuple[Any, ...], *_: object) -> "QuantizedWeight":

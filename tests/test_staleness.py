@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+import qcompile
 from qcompile.backend import store, tripwire
 from qcompile.testing import assert_matches, twin_of
 from support import DEVICE, compiled, mlp, quantized, randn
@@ -119,3 +120,17 @@ def test_packed_copies_die_with_their_model_and_a_copy_lives_on():
         gc.collect()
         assert len(store.STORE.copies) == held
         assert torch.equal(compiled(clone)(x), expected)
+
+
+@torch.no_grad()
+def test_a_compiled_model_follows_a_weight_of_another_format_and_checks_no_part(monkeypatch):
+    floats, x = mlp(), randn(3, 128)
+    model = quantized(floats, x)
+    fast = compiled(model)
+    fast(x)
+    for options in ({"group_size": 32}, {"scheme": "int8"}):
+        model[0].weight = quantized(floats, x, **options)[0].weight
+        assert_matches(qcompile.dequantize(model), fast, x, layers=2)
+    monkeypatch.setattr(model[0].weight, "codes", None)  # which a guard would see
+    with torch.compiler.set_stance("fail_on_recompile"):
+        fast(x)

@@ -14,6 +14,7 @@ from torch import Tensor
 from qcompile.backend import frames, tripwire
 from qcompile.backend.store import STORE
 from qcompile.formats.format import Format
+from qcompile.formats.packed import fingerprint
 from qcompile.options import Options
 from qcompile.plan.inventory import Weight, take_inventory
 from qcompile.quantizers.columns import Estimate
@@ -56,6 +57,7 @@ class Binder:
 
     def __post_init__(self) -> None:
         self.token = object()  # keys the store's bindings without keeping the compiled graph alive
+        self.pairs = [(first, other) for first, *others in self.merged for other in others]
         self.armed = sorted({position for each in self.floats for position in (each.position, *each.operands)})
         self.watched = sorted({*self.armed, *self.verdicts})
 
@@ -63,12 +65,12 @@ class Binder:
         inputs = [args[position] for position in self.kept]
         for binding in self.packed:
             inputs += args[binding.position].tensors
-        for group in self.merged:
-            if len({args[binding.position].columns_key for binding in group}) > 1:
+        for first, second in self.pairs:
+            if fingerprint(args[first.position].column_scale) != fingerprint(args[second.position].column_scale):
                 raise RuntimeError(
-                    f"qcompile merged {', '.join(binding.name for binding in group)} into one kernel, but their column "
-                    "scales now differ: they come from different quantized models. Call torch.compiler.reset() and "
-                    "compile again, and they will run apart."
+                    f"qcompile merged {first.name} and {second.name} into one kernel, but their column scales now "
+                    "differ: they come from different quantized models. Call torch.compiler.reset() and compile "
+                    "again, and they will run apart."
                 )
         try:
             if self.watched:

@@ -173,4 +173,5 @@ def backend(
     before = program.graph.find_nodes(op="placeholder")
     passes.run_all(program)
     _report(program)
+    frames.drop_guards_on_parts(captured, inputs)
     return _compile(program, captured, inputs, before, mode, may_skip_inductor)

@@ -4,16 +4,20 @@ import inspect
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch._dynamo import config, convert_frame, eval_frame
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit, Unsupported, UserError
+from torch._dynamo.source import AttrSource, SubclassAttrListSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_metrics_context
+from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
+
+from qcompile.weight import QuantizedWeight
 
 RECOMPILE_HEADROOM = 8
 CAPTURE_FAILURES = (Unsupported, UserError, FailOnRecompileLimitHit)  # why a call that must be one graph is not
@@ -72,6 +76,19 @@ def roots(parameters: Iterable[Node]) -> dict[str, nn.Module]:
                     found[f"{type(owner).__name__}{len(found)}" if found else ""] = owner
                 break
     return found
+
+
+def drop_guards_on_parts(captured: GraphModule, inputs: Sequence[Any]) -> None:
+    """A quantized weight's format, which stays guarded, fixes its parts. Checking them too is most of a call's cost."""
+    sources = [node._dynamo_source for node in captured.graph.find_nodes(op="placeholder")]
+    implied: set[Any] = set()
+    for source, given in zip(sources, inputs, strict=True):
+        if isinstance(given, QuantizedWeight):
+            implied |= {SubclassAttrListSource(source), *(AttrSource(source, name) for name in given.packed.parts)}
+    guards = TracingContext.get().guards_context.dynamo_guards
+    implied -= set(sources)
+    for guard in [guard for guard in guards if guard.originating_source in implied]:
+        guards.inner.discard(guard)
 
 
 def first_graph_break(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

@@ -71,9 +71,8 @@ def part_faults(fmt: Format, parts: dict[str, Tensor]) -> Iterator[str]:
 
 def fingerprint(part: Tensor) -> int:
     """A hash of a small part's values, which the part keeps until `PackedWeight.copy_` changes them."""
-    if _FINGERPRINT not in vars(part):
-        vars(part)[_FINGERPRINT] = hash(tuple(part.tolist()))
-    return vars(part)[_FINGERPRINT]
+    held = part.__dict__
+    return held.get(_FINGERPRINT) or held.setdefault(_FINGERPRINT, hash(tuple(part.tolist())))
 
 
 def row_runs(fmt: Format) -> Iterator[slice]:
