@@ -1,7 +1,9 @@
 """The backend on a float model: every way of changing the floats reaches the next call."""
 
+import contextlib
 import copy
 import gc
+import itertools
 
 import pytest
 import torch
@@ -14,10 +16,10 @@ from qcompile.testing import assert_matches, twin_of
 from support import DEVICE, compiled, mlp, quantized, randn
 
 
-def fused_step(model):
+def optimizer_step(model, **settings):
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
-    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+    torch.optim.AdamW(model.parameters(), lr=0.1, **settings).step()
 
 
 def swap_two_rows(model):
@@ -33,7 +35,9 @@ EDITS = {
     "data = its own transpose": lambda model: setattr(model[0].weight, "data", model[0].weight.data.T),
     "one value": lambda model: model[1].weight.data[5, 5].add_(1),
     "two rows swapped": swap_two_rows,
-    "fused optimizer": fused_step,
+    "fused optimizer": lambda model: optimizer_step(model, fused=True),
+    "foreach optimizer": lambda model: optimizer_step(model, foreach=True),
+    "foreach on data": lambda model: torch._foreach_neg_([model[0].weight.data]),
 }
 
 
@@ -51,6 +55,29 @@ def assert_follows(model, edit, *others):
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 def test_an_edit_reaches_the_next_call(edit):
     assert_follows(mlp(128, 128), edit)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_in_place_op_that_changes_a_weight_trips_its_wire():
+    tripwire.watch_list_writes()
+    other, index = torch.rand(32, 32, device=DEVICE), torch.arange(32, device=DEVICE)
+    patterns = [(), (0.5,), (1,), (other,), (other, other), (other, 0.5), (other > 0.5, 0.5), (other > 0.5, other)]
+    patterns += [(0, index, other), (0, index, 0.5), (0, index.expand(32, 32), other), (index, other[0]), (2, 0, 0.5)]
+    not_writes = ("_", "resize", "as_strided", "set_", "share_memory", "map", "apply", "sparse", "rename")
+    methods = [name for name in dir(torch.Tensor) if name.endswith("_") and not name.startswith(not_writes)]
+    calls = {name: getattr(torch.Tensor, name) for name in methods}
+    for name in (name for name in dir(torch) if name.startswith("_foreach_") and name.endswith("_")):
+        calls[name] = lambda *given, op=getattr(torch, name): op(*([x] if torch.is_tensor(x) else x for x in given))
+    changed = set()
+    for (name, call), given in itertools.product(calls.items(), patterns):
+        weight = other.T.contiguous()
+        tripwire.arm(weight)
+        with contextlib.suppress(TypeError, RuntimeError, IndexError, ValueError):
+            call(weight.data, *given)
+        if not torch.equal(weight, other.T):
+            changed.add(name)
+            assert not tripwire.is_armed(weight), name
+    assert len(changed) > 120
 
 
 def test_an_edit_reaches_every_graph_that_reads_the_weight():

@@ -2,13 +2,19 @@
 
 Storage that is marked copy-on-write loses the mark when anything asks for a pointer that it could write through, and
 since nothing else shares it, no copy is made. A lost mark is only a suspicion, which a checksum settles.
+
+On a GPU, the ops that write a list of tensors (`_foreach_add_`, fused optimizers) do so through read-only pointers. So
+once a weight there is watched, a step before each of those ops asks for the writable ones.
 """
 
 import contextlib
+import functools
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 is_armed = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
@@ -31,9 +37,32 @@ def rehome(weight: Tensor) -> None:
             weight.data = weight.data.clone()
 
 
+def _trip_first(op: OpOverload, written: list[tuple[int, str]], keys: Any, *args: Any, **kwargs: Any) -> Any:
+    for place, name in written:
+        for tensor in args[place] if place < len(args) else kwargs[name]:
+            if tensor.layout == torch.strided and is_armed(tensor):
+                tensor.data_ptr()
+    return op.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
+
+
+@functools.cache
+def watch_list_writes() -> torch.library.Library:
+    """Every call passes `BackendSelect`, where these ops have no kernel. The steps last as long as the result."""
+    library = torch.library.Library("aten", "IMPL")
+    for schema in torch._C._jit_get_all_schemas():
+        if schema.name.startswith(("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_", "aten::split_")):
+            lists = (each for each in enumerate(schema.arguments) if each[1].type.kind() == "ListType")
+            if written := [(place, argument.name) for place, argument in lists if argument.is_write]:
+                op = getattr(getattr(torch.ops.aten, schema.name[6:]), schema.overload_name or "default")
+                library.impl(op, functools.partial(_trip_first, op, written), "BackendSelect", with_keyset=True)
+    return library
+
+
 def arm(weight: Tensor) -> None:
     """Memory that NumPy or another process can reach stays unarmed, and so is checksummed on every call."""
     storage = weight.untyped_storage()
+    if not weight.is_cpu:
+        watch_list_writes()
     if storage.resizable() and not (weight.is_cpu and storage.is_shared()):
         with contextlib.suppress(RuntimeError):  # an allocator whose memory cannot be copy-on-write
             torch._lazy_clone(weight.detach())
