@@ -1,6 +1,6 @@
-"""Times one decoder layer's four linears beside cuBLAS and Humming, with L2 cold.
+"""Times one decoder layer's four linears beside cuBLAS, Humming and bitsandbytes, with L2 cold.
 
-pip install humming-kernels==0.1.22
+pip install humming-kernels==0.1.22 bitsandbytes
 python benchmarks/linears.py --output benchmarks/results/linears.json
 """
 
@@ -44,11 +44,26 @@ def _humming(N: int, K: int, dtype: str, group_size: int) -> nn.Module:
     return layer
 
 
+def _bitsandbytes(N: int, K: int) -> nn.Module:
+    from bitsandbytes.nn import LinearNF4, Params4bit
+
+    layer = LinearNF4(K, N, bias=False, compute_dtype=torch.bfloat16, device="meta")
+    layer.weight = Params4bit(_float(N, K).weight.detach(), compress_statistics=False, quant_type="nf4").to("cuda")
+    return layer
+
+
+SAME_KERNELS = ("w8a8-global", "fp4", "e2m1")  # as another scheme's
 CONTENDERS: dict[str, Callable[[int, int], nn.Module]] = {
     "cuBLAS bf16": _float,
     "Humming int4": lambda N, K: _humming(N, K, "int4", 128),
     "Humming int8, per row": lambda N, K: _humming(N, K, "int8", 0),
-    **{f"qcompile {scheme}": functools.partial(_ours, scheme=scheme) for scheme in SCHEMES if scheme != "w8a8-global"},
+    "bitsandbytes nf4": _bitsandbytes,
+    **{
+        f"qcompile {scheme}": functools.partial(_ours, scheme=scheme)
+        for scheme in SCHEMES
+        if scheme not in SAME_KERNELS
+    },
+    "qcompile nf4": functools.partial(_ours, scheme="nf4", group_size=64),  # bitsandbytes' blocks
 }
 
 

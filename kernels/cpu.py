@@ -1,7 +1,7 @@
 """The CPU path: the fastest of torch's routes for the format, the row count and the processor.
 
 torch's packed kernels are fast only in bfloat16, which is therefore the compute dtype. They decode the weight again for
-every few rows, so many rows go to a float product on a decoded copy instead.
+every few rows, so many rows go to a float product on a decoded copy instead. So do all rows of the other families.
 """
 
 import functools
@@ -12,7 +12,9 @@ from torch import Tensor
 
 from qcompile.formats import cpu, inputs, transforms
 from qcompile.formats.bits import pad_to
+from qcompile.formats.families import family_of
 from qcompile.formats.format import Format
+from qcompile.formats.packed import by_column
 from qcompile.kernels.reference import core, gather
 
 __all__ = ["core", "gather", "linear"]
@@ -49,7 +51,7 @@ def _is_few(fmt: Format, rows: int) -> bool:
 
 def is_one_call(fmt: Format, rows: int) -> bool:
     """Whether a product is one of torch's packed kernels, with only casts and padding around it."""
-    return fmt.grid == "affine" and fmt.bits >= 4 and transforms.fit_fused_kernels(fmt) and _is_few(fmt, rows)
+    return fmt.grid == "affine" and fmt.bits >= 4 and transforms.only_scale_columns(fmt) and _is_few(fmt, rows)
 
 
 def _nibbles_product(x: Tensor, fmt: Format, parts: list[Tensor]) -> Tensor:
@@ -83,8 +85,19 @@ def _bytes_product(x: Tensor, fmt: Format, codes: Tensor, scale: Tensor) -> Tens
     return y.float().mul_(unit).mul_(scale.T)
 
 
+def _streams_product(x: Tensor, fmt: Format, codes: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    def decoded(rows: slice) -> Tensor:
+        zero = scale if zero_point is None else by_column(fmt, zero_point[rows])  # unread where there are none
+        return family_of(fmt).stream_levels(codes[rows], zero).mul_(by_column(fmt, scale[rows])).T
+
+    return _by_panel(x.float(), fmt, decoded)
+
+
 def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> Tensor:
-    y = _bytes_product(x, fmt, *parts[:2]) if fmt.is_plain_bytes else _nibbles_product(x, fmt, parts)
+    if cpu.is_canonical(fmt):
+        y = _streams_product(x, fmt, *parts)
+    else:
+        y = _bytes_product(x, fmt, *parts[:2]) if fmt.is_plain_bytes else _nibbles_product(x, fmt, parts)
     y = y[:, : fmt.N].to(x.dtype).contiguous()
     if bias is None:
         return y

@@ -29,19 +29,18 @@ def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> 
     shape = (*x.shape[:-1], fmt.N)
     if x.numel() == 0:
         return x.new_empty(shape)
-    rows = x.reshape(-1, fmt.K)
-    if fmt.column_scaled and transforms.fit_fused_kernels(fmt):
-        if fmt.layout == "tiled":
-            return fused_linear(x, [Layer(fmt, parts, bias)], None, Epilogue())[0]
-        rows, (fmt, parts, _) = transforms.scale_columns(rows, parts[-1], fmt.mixed), Layer(fmt, parts).unscaled()
-    elif transforms.has_input_transform(fmt):
+    rows, layer = x.reshape(-1, fmt.K), Layer(fmt, parts, bias)
+    if fmt.layout == "tiled" and fmt.column_scaled and transforms.fit_fused_kernels(fmt):
+        return fused_linear(x, [layer], None, Epilogue())[0]
+    if transforms.only_scale_columns(fmt):
+        rows = transforms.scale_columns(rows, layer.columns, fmt.mixed)
+    else:
         rows = transforms.transform_input(rows, fmt, PackedWeight.of(fmt, parts).parts).to(x.dtype)
+    multiply = functools.partial(_kernels(fmt.layout).linear, rows.contiguous(), fmt.core, layer.core.parts)
     if transforms.has_output_transform(fmt):
-        y = _kernels(fmt.layout).linear(rows.contiguous(), fmt, parts, None)
-        y = transforms.transform_output(y, PackedWeight.of(fmt, parts).parts)
+        y = transforms.transform_output(multiply(None), fmt, PackedWeight.of(fmt, parts).parts)
         return (y if bias is None else y + bias).to(x.dtype).contiguous().view(shape)
-    bias = None if bias is None else bias.contiguous()
-    return _kernels(fmt.layout).linear(rows.contiguous(), fmt, parts, bias).view(shape)
+    return multiply(None if bias is None else bias.contiguous()).view(shape)
 
 
 def fused_linear(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Epilogue) -> list[Tensor]:
@@ -69,6 +68,14 @@ def round_matrix(y: Tensor, x: Tensor, peak: Tensor) -> None:
         y.copy_(inputs.round_rows(x, torch.int8, peak)[0])
 
 
+def rotate(x: Tensor, factor: Tensor | None, scale: float, transposed: bool) -> Tensor:
+    if x.is_cuda and x.numel():
+        rows, factor = x.reshape(-1, x.shape[-1]).contiguous(), None if factor is None else factor.contiguous()
+        return _kernels("tiled").rotate(rows, factor, scale, transposed).view(x.shape)
+    factor = x.new_ones((1, 1), dtype=torch.float32) if factor is None else factor
+    return transforms.rotate(x.float(), (factor.T if transposed else factor) * scale).to(x.dtype).contiguous()
+
+
 def attention(step: Attention) -> Tensor:
     return importlib.import_module("qcompile.kernels.gpu_attention").attention(step)
 
@@ -81,7 +88,8 @@ def embedding(index: Tensor, fmt: Format, parts: list[Tensor], dtype: torch.dtyp
     if not transforms.specs(fmt):
         return _kernels(fmt.layout).gather(index, fmt, parts, dtype, scale).view(shape)
     named = PackedWeight.of(fmt, parts).parts
-    rows = transforms.restore_columns(_kernels(fmt.layout).gather(index, fmt, parts, torch.float32, 1.0), fmt, named)
+    rows = _kernels(fmt.layout).gather(index, *Layer(fmt, parts).core[:2], torch.float32, 1.0)
+    rows = transforms.restore_columns(rows, fmt, named)
     if fmt.row_scaled:
         rows = rows * named["row_scale"][index, None]
     return rows.to(dtype).mul_(scale).contiguous().view(shape)
@@ -90,5 +98,5 @@ def embedding(index: Tensor, fmt: Format, parts: list[Tensor], dtype: torch.dtyp
 def dequantize(fmt: Format, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
     if not transforms.specs(fmt):
         return _kernels(fmt.layout).core(fmt, parts, dtype)
-    core = _kernels(fmt.layout).core(fmt, parts, torch.float32)
+    core = _kernels(fmt.layout).core(*Layer(fmt, parts).core[:2], torch.float32)
     return transforms.restore(core, fmt, PackedWeight.of(fmt, parts).parts).to(dtype).contiguous()

@@ -18,7 +18,7 @@ Column `c` of B is span `c // rows` of row `c % rows`. `F` is a `Shape`, `T` a `
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from qcompile.kernels import chain
+from qcompile.kernels import chain, tables
 from qcompile.kernels.elementwise import activate, amplify, statistics
 from qcompile.kernels.fragments import (
     add_squares,
@@ -32,7 +32,7 @@ from qcompile.kernels.fragments import (
     product_layout,
     stack,
     sums_layout,
-    widened,
+    tile_terms,
     words_layout,
 )
 
@@ -41,7 +41,7 @@ LIFT = gl.constexpr(2.0**80)
 
 @gluon.jit
 def _fetch(strips: gl.tuple, step: gl.tensor, RAGGED: gl.constexpr, F: gl.constexpr, T: gl.constexpr) -> gl.tuple:
-    """One step of each strip: its tiles of codes, and the scale and zero point of each column's span."""
+    """One step of each strip: its tiles of codes, and the scale and zero point (or the table) of each column's span."""
     S: gl.constexpr = sums_layout(T.warps)
     COUNT: gl.constexpr = T.spans * T.span // F.tile
     SIZE: gl.constexpr = 32 * min(F.stored, 4)
@@ -64,20 +64,20 @@ def _fetch(strips: gl.tuple, step: gl.tensor, RAGGED: gl.constexpr, F: gl.conste
                 planes += (gl.load(Codes + word + (i * SIZE + p * 64), mask=inside, eviction_policy="evict_first"),)
             tiles += (planes,)
         scale = gl.load(Scale + entry, eviction_policy="evict_first")
-        fetched += ((tiles, scale, gl.load(Zero + entry, eviction_policy="evict_first")),)
+        fetched += ((tiles, scale, Zero if F.has_table else gl.load(Zero + entry, eviction_policy="evict_first")),)
     return fetched
 
 
 @gluon.jit
-def _pieces(x: gl.tensor) -> gl.tuple:
-    """16-bit operands that add up to `x`, times `LIFT` unless it is float16."""
-    if x.dtype == gl.float16:
-        return (x,)
-    elif x.dtype == gl.bfloat16:
-        return (x * gl.full(x.shape, LIFT, gl.bfloat16, x.type.layout),)
+def _pieces(x: gl.tensor, F: gl.constexpr) -> gl.tuple:
+    """16-bit operands that add up to `x`, times `LIFT` where they meet bfloat16's subnormals."""
+    if x.dtype != gl.float16 and F.family != "table":
+        x *= gl.full(x.shape, LIFT, x.dtype, x.type.layout)
+    if x.dtype == gl.float32:
+        high = x.to(gl.bfloat16)
+        return high, (x - high.to(gl.float32)).to(gl.bfloat16)
     else:
-        high = (x * LIFT).to(gl.bfloat16)
-        return high, (x * LIFT - high.to(gl.float32)).to(gl.bfloat16)
+        return (x,)
 
 
 @gluon.jit
@@ -98,8 +98,8 @@ def _inputs(
     for i in gl.static_range(WIDE // 32):
         at = start + k + (i * 32 // F.tile * F.tile + i * 32 % F.tile // 4)
         inside = at < F.K if RAGGED else gl.full(at.shape, True, gl.int1, B)
-        if T.span < F.tile:  # Two spans share a tile, and each column sees only its own.
-            inside &= k // T.span == span % 2
+        if T.span < F.tile:  # Spans share a tile, and each column sees only its own.
+            inside &= k // T.span == span % (F.tile // T.span)
         x = gl.load(X + at, mask=inside, other=0.0)
         if J.late_norm:
             squares = add_squares(x, squares)
@@ -112,15 +112,36 @@ def _inputs(
         if Columns is not None and (J.late_norm or J.norm is None):
             columns = gl.load(Columns + at, mask=inside, other=0.0)
             x = x * columns if columns.dtype == x.dtype else (x.to(gl.float32) * columns.to(gl.float32)).to(x.dtype)
-        operands += (_pieces(x),)
+        operands += (_pieces(x, F),)
     return operands, squares
+
+
+@gluon.jit
+def _span_sums(tiles: gl.tuple, Table: gl.tensor, operands: gl.tuple, nothing: gl.tensor, F: gl.constexpr) -> gl.tuple:
+    """Some tiles' product with the operands, for each term."""
+    EIGHTS: gl.constexpr = F.tile // 32
+    decoded, sums = (), ()
+    for i in gl.static_range(len(tiles)):
+        decoded += (tile_terms(tiles[i], Table, F),)
+    for t in gl.static_range(len(decoded[0])):
+        product = nothing
+        for i in gl.static_range(len(operands)):
+            if F.family == "table":
+                for piece in gl.static_range(len(operands[i])):
+                    even, odd = tables.lookup(decoded[i // EIGHTS][t], i % EIGHTS, F, operands[i][0].dtype, piece)
+                    product = multiply(even, odd, operands[i], product)
+            else:
+                even, odd = decode(decoded[i // EIGHTS][t], i % EIGHTS, F.bits)
+                product = multiply(even, odd, operands[i], product)
+        sums += (by_column(product),)
+    return sums
 
 
 @gluon.jit
 def _accumulate(totals: gl.tuple, fetched: gl.tuple, operands: gl.tuple, F: gl.constexpr, T: gl.constexpr) -> gl.tuple:
     S: gl.constexpr = sums_layout(T.warps)
     WIDE: gl.constexpr = max(T.span, F.tile)
-    EIGHTS: gl.constexpr = F.tile // 32
+    EACH: gl.constexpr = WIDE // F.tile
     nothing = gl.zeros([T.warps, 16, 8], gl.float32, product_layout(T.warps))
     code_128 = gl.full([T.warps, 8, 16], 0x00800080, gl.int32, words_layout(T.warps))
     input_sums = nothing
@@ -131,14 +152,19 @@ def _accumulate(totals: gl.tuple, fetched: gl.tuple, operands: gl.tuple, F: gl.c
     updated = ()
     for s in gl.static_range(len(fetched)):
         tiles, scale, zero = fetched[s]
-        sums = by_column(nothing)
+        first, second = by_column(nothing), by_column(nothing)
         for j in gl.static_range(T.spans * T.span // WIDE):
-            product = nothing
-            for i in gl.static_range(len(operands)):
-                even, odd = decode(widened(tiles[j * (WIDE // F.tile) + i // EIGHTS], F), i % EIGHTS, F.bits)
-                product = multiply(even, odd, operands[i], product)
-            sums = gl.where((owner == j) | (j == 0), by_column(product), sums)
-        updated += (totals[s] + (sums + zero.to(gl.float32) * per_zero) * scale.to(gl.float32),)
+            sums = _span_sums(tiles[j * EACH : (j + 1) * EACH], zero, operands, nothing, F)
+            first = gl.where((owner == j) | (j == 0), sums[0], first)
+            if len(sums) == 2:
+                second = gl.where((owner == j) | (j == 0), sums[1], second)
+        if F.family == "affine":
+            first += zero.to(gl.float32) * per_zero
+        elif F.family == "sparse":
+            first -= zero.to(gl.float32) * second
+        elif F.family == "lattice":
+            first = (first + F.residual * second + F.centre * per_zero) * 0.5
+        updated += (totals[s] + first * scale.to(gl.float32),)
     return updated
 
 
@@ -199,8 +225,9 @@ def few_rows_kernel(
     for side in gl.static_range(J.sides):
         for s in gl.static_range(EACH):
             strip = gl.minimum(first + s, (N - 1) // 16).to(gl.int64)
-            codes, table = _own(Codes, side, J) + strip * (F.tiles * 32 * min(F.stored, 4)), strip * (F.groups * 16)
-            strips += ((codes, _own(Scales, side, J) + table, _own(Zeros, side, J) + table),)
+            codes, entry = _own(Codes, side, J) + strip * (F.tiles * 32 * min(F.stored, 4)), strip * (F.groups * 16)
+            zeros = Zeros[0] if F.has_table else _own(Zeros, side, J) + entry
+            strips += ((codes, _own(Scales, side, J) + entry, zeros),)
             totals += (gl.zeros([T.warps, 8, 16], gl.float32, sums_layout(T.warps)),)
     for step in gl.static_range(max(T.depth, 1)):
         fetched += (_fetch(strips, step, (step + 1) * STEP > F.K, F, T),)
@@ -211,6 +238,8 @@ def few_rows_kernel(
         chain.prefetch(Gain, gl.where(gl.program_id(0) == 0, F.K, 0))
     if CHAINED and Columns is not None:
         chain.prefetch(Columns, gl.where(gl.program_id(0) == 0, F.K, 0))
+    if CHAINED and F.family == "lattice":
+        chain.prefetch(Zeros[0], gl.where(gl.program_id(0) == 0, 256, 0))
     chain.wait(CHAINED)
 
     biases = ()
@@ -253,7 +282,9 @@ def few_rows_kernel(
     if J.late_norm:
         late = gl.rsqrt(gl.sum(_share((diagonal(squares),) * EACH, T).load(RESULTS), 0) / F.K + eps)
     for side in gl.static_range(J.sides):
-        y = gl.sum(shared[side].load(RESULTS), 0) * gl.where((n % 2 == 1) & (F.bits == 4), UNDO / 16, UNDO)
+        y = gl.sum(shared[side].load(RESULTS), 0)
+        if F.family != "table":
+            y *= gl.where((n % 2 == 1) & (F.bits == 4), UNDO / 16, UNDO)
         if J.late_norm:
             y *= late
         if Biases is not None:

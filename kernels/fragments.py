@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from qcompile.kernels.narrow import high_bit, low_bits
+from qcompile.kernels.words import terms_of
 
 
 @gluon.jit
@@ -82,16 +82,46 @@ def plane_words(step: gl.tensor, COUNT: gl.constexpr, EACH: gl.constexpr, WARPS:
 
 
 @gluon.jit
-def widened(planes: gl.tuple, F: gl.constexpr) -> gl.tensor:
-    """A tile's words."""
-    if F.stored >= 4:
-        return planes[0]
+def of_neighbour(words: gl.tensor, DISTANCE: gl.constexpr) -> gl.tensor:
+    """For each cell, the word of the cell whose index differs in that bit."""
+    return gl.inline_asm_elementwise(
+        "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "=r,r,r", [words, DISTANCE], gl.int32, True, 1
+    )
+
+
+@gluon.jit
+def _apart(plane: gl.tensor) -> gl.tuple:
+    """Each of a cell's words, as `[warp, 8, 4]`."""
+    WARPS: gl.constexpr = plane.shape[0]
+    if plane.shape[2] == 4:
+        return (gl.convert_layout(plane, words_layout(WARPS, 1), assert_trivial=True),)
     else:
-        L: gl.constexpr = words_layout(planes[0].shape[0])
-        words = gl.convert_layout(low_bits(planes[0], (planes[0].shape[0], 8, 16)), L, assert_trivial=True)
-        if F.stored == 3:
-            words |= gl.convert_layout(high_bit(planes[1], (planes[0].shape[0], 8, 16)), L, assert_trivial=True)
-        return words
+        halves = gl.split(gl.permute(gl.reshape(plane, (WARPS, 8, 4, 2, plane.shape[2] // 8)), (0, 1, 2, 4, 3)))
+        first = _apart(gl.reshape(halves[0], (WARPS, 8, plane.shape[2] // 2)))
+        return first + _apart(gl.reshape(halves[1], (WARPS, 8, plane.shape[2] // 2)))
+
+
+@gluon.jit
+def cell_terms(planes: gl.tuple, Table: gl.tensor, F: gl.constexpr) -> gl.tuple:
+    """The terms of each thread's cell."""
+    cell = ()
+    for p in gl.static_range(len(planes)):
+        cell += _apart(planes[p])
+    return terms_of(cell, (of_neighbour(cell[0], 1), of_neighbour(cell[1], 1)), Table, F)
+
+
+@gluon.jit
+def tile_terms(planes: gl.tuple, Table: gl.tensor, F: gl.constexpr) -> gl.tuple:
+    """A tile's words `[warp, 8, 16]`, for each term."""
+    WARPS: gl.constexpr = planes[0].shape[0]
+    if F.decodes:
+        terms, tiles = cell_terms(planes, Table, F), ()
+        for t in gl.static_range(len(terms)):
+            words = gl.reshape(stack(terms[t], 0, 1), (WARPS, 8, 16))
+            tiles += (gl.convert_layout(words, words_layout(WARPS), assert_trivial=True),)
+        return tiles
+    else:
+        return planes
 
 
 @gluon.jit

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qcompile.formats import transforms
 from qcompile.formats.format import Format
+from qcompile.formats.packed import part_specs
 
 COLUMNS_DIFFER = "their column scales differ"
 WIDEST_NORM = 2**15  # a block holds a whole row
@@ -28,9 +29,9 @@ def fusion_fault(formats: Sequence[Format]) -> str | None:
     """Why one fused kernel cannot read weights of these formats."""
     if not all(map(transforms.fit_fused_kernels, formats)):
         return "a weight has transforms"
-    if len({replace(fmt.unscaled, N=1) for fmt in formats}) > 1:
+    if len({replace(fmt.core, N=1) for fmt in formats}) > 1:
         return f"their formats differ ({', '.join(fmt.label for fmt in formats)})"
-    return COLUMNS_DIFFER if len({(fmt.column_scaled, fmt.mixed) for fmt in formats}) > 1 else None
+    return COLUMNS_DIFFER if len({(fmt.column_scaled, fmt.mixed, fmt.input_rotation) for fmt in formats}) > 1 else None
 
 
 class Layer(NamedTuple):
@@ -38,13 +39,17 @@ class Layer(NamedTuple):
     parts: list[Tensor]
     bias: Tensor | None = None
 
+    def part(self, name: str) -> Tensor:
+        return self.parts[list(part_specs(self.format)).index(name)]
+
     @property
     def columns(self) -> Tensor | None:
         """What the input is multiplied by. A fused kernel takes its first layer's for all."""
-        return self.parts[-1] if self.format.column_scaled else None
+        return self.part("column_scale") if self.format.column_scaled else None
 
-    def unscaled(self) -> "Layer":
-        return self if self.columns is None else Layer(self.format.unscaled, self.parts[:-1], self.bias)
+    @property
+    def core(self) -> "Layer":
+        return Layer(self.format.core, self.parts[: len(part_specs(self.format.core))], self.bias)
 
 
 class Norm(NamedTuple):

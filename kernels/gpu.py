@@ -10,6 +10,7 @@ from torch import Tensor
 from qcompile.formats import inputs
 from qcompile.formats.bits import round_up
 from qcompile.formats.format import Format
+from qcompile.formats.packed import part_specs
 from qcompile.formats.transforms import scale_columns
 from qcompile.kernels.fusion import WIDEST_NORM, Epilogue, Layer, Norm
 from qcompile.kernels.gpu_elementwise import (
@@ -18,9 +19,9 @@ from qcompile.kernels.gpu_elementwise import (
     norm_launch,
     round_matrix_launch,
     round_rows_launch,
-    widen_launch,
 )
 from qcompile.kernels.gpu_products import few_rows_launch, many_rows_launches, matmul_launch, takes_prologue
+from qcompile.kernels.gpu_rotation import rotate_inputs_launch, rotate_launch, rotate_outputs_launch
 from qcompile.kernels.launch import Card, card_of
 from qcompile.kernels.tiles import FEW_ROWS, Shape, takes_two_sets
 
@@ -49,18 +50,24 @@ def regime(card: Card, x: Tensor, fmt: Format, N: int) -> Regime:
 
 def core(fmt: Format, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
     y = parts[0].new_empty((fmt.N, fmt.K), dtype=dtype)
-    gather_launch(y, None, fmt, parts, 1.0).run()
+    gather_launch(card_of(y.device), y, None, fmt, parts, 1.0).run()
     return y
 
 
 def gather(index: Tensor, fmt: Format, parts: list[Tensor], dtype: torch.dtype, scale: Tensor | float) -> Tensor:
     y = index.new_empty((len(index), fmt.K), dtype=dtype)
-    gather_launch(y, index, fmt, parts, scale).run()
+    gather_launch(card_of(y.device), y, index, fmt, parts, scale).run()
     return y
 
 
 def round_matrix(y: Tensor, x: Tensor, peak: Tensor) -> None:
     round_matrix_launch(y, x, peak).run()
+
+
+def rotate(x: Tensor, factor: Tensor | None, scale: float, transposed: bool) -> Tensor:
+    y = x.new_empty(x.shape)
+    rotate_launch(card_of(x.device), y, x, factor, scale, transposed).run()
+    return y
 
 
 def normed(x: Tensor, norm: Norm | None, residual: Tensor | None = None, columns: Tensor | None = None) -> Tensor:
@@ -87,22 +94,18 @@ def _rounded(
 def _halves(layer: Layer) -> list[Layer]:
     half = replace(layer.format, N=layer.format.N // 2)
     biases = (None, None) if layer.bias is None else layer.bias.chunk(2)
-    return [Layer(half, [part.chunk(2)[i] for part in layer.parts], biases[i]) for i in range(2)]
-
-
-def _widened(layer: Layer) -> Layer:
-    """With a 4-bit copy of its codes, in scratch memory."""
-    codes, *tables = layer.parts
-    wide = codes.new_empty((*codes.shape[:2], 8, 16))
-    widen_launch(wide, codes, layer.format.bits).run()
-    return Layer(replace(layer.format, bits=4), [wide, *tables], layer.bias)
+    specs = part_specs(half).values()
+    parts = [
+        (part, part) if spec.row_axis is None else part.chunk(2) for spec, part in zip(specs, layer.parts, strict=True)
+    ]
+    return [Layer(half, [pair[i] for pair in parts], biases[i]) for i in range(2)]
 
 
 def _unfused(x: Tensor, layer: Layer, way: Regime) -> Tensor:
     if way == "scratch":
         return F.linear(x, core(layer.format, layer.parts, x.dtype), layer.bias)
     y = x.new_empty((len(x), layer.format.N))
-    matmul_launch(x, layer, y).run()
+    matmul_launch(card_of(x.device), x, layer, y).run()
     return y
 
 
@@ -127,19 +130,27 @@ def _products(
         if way == "few rows":
             launches = [few_rows_launch(card, x, layers, ys, norm, columns, epilogue)]
         else:
-            layers = layers if fmt.bits >= 4 else list(map(_widened, layers))
             launches = many_rows_launches(card, x.clone() if x.data_ptr() % 16 else x, unit, layers, ys, epilogue)
-            if fmt.bits < 4:  # it must not start early, since it reads its weights at once
-                launches[0].options["launch_pdl"] = False
     for launch in launches:
         launch.run()
     return ys[: len(widths)]
 
 
+def _rotated_products(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Epilogue) -> list[Tensor]:
+    """Three launches: the norm goes with the input's rotation, and the epilogue with the outputs'."""
+    card, layers = card_of(x.device), layers[::-1] if epilogue.gate else layers
+    rotated = x.new_empty((len(x), layers[0].format.core.K))
+    rotate_inputs_launch(card, rotated, x, norm, layers[0]).run()
+    products = _products(rotated, [layer.core._replace(bias=None) for layer in layers], None, None, False, Epilogue())
+    ys = [x.new_empty((len(x), N)) for N in epilogue.widths(layers)]
+    rotate_outputs_launch(card, ys, products, layers, epilogue).run()
+    return ys
+
+
 def fused_linear(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Epilogue) -> list[Tensor]:
-    return _products(
-        x, [layer.unscaled() for layer in layers], norm, layers[0].columns, layers[0].format.mixed, epilogue
-    )
+    if layers[0].format.input_rotation:
+        return _rotated_products(x, layers, norm, epilogue)
+    return _products(x, [layer.core for layer in layers], norm, layers[0].columns, layers[0].format.mixed, epilogue)
 
 
 def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> Tensor:

@@ -7,28 +7,23 @@ from qcompile.formats.bits import ceil_div
 from qcompile.formats.format import Format
 from qcompile.kernels.elementwise import epilogue_kernel, norm_kernel
 from qcompile.kernels.fusion import Epilogue, Norm
-from qcompile.kernels.launch import Card, Launch
-from qcompile.kernels.narrow import widen_kernel
+from qcompile.kernels.launch import Card, Launch, constants
 from qcompile.kernels.portable import gather_kernel
 from qcompile.kernels.rounding import round_matrix_kernel, round_rows_kernel
-from qcompile.kernels.tiles import power_of_two
+from qcompile.kernels.tiles import Shape, power_of_two
 
 
-def gather_launch(y: Tensor, index: Tensor | None, fmt: Format, parts: list[Tensor], scale: Tensor | float) -> Launch:
+def gather_launch(
+    card: Card, y: Tensor, index: Tensor | None, fmt: Format, parts: list[Tensor], scale: Tensor | float
+) -> Launch:
     rows, columns = 16, 256
     factor = (scale, 1.0) if isinstance(scale, Tensor) else (None, scale)
-    coding = (fmt.bits, fmt.group_width, fmt.grid == "e4m3")
     return Launch(
         gather_kernel,
         (ceil_div(len(y), rows) * ceil_div(fmt.K, columns),),
-        (y, index, *parts[:3], len(y), *factor, fmt.N, fmt.K, *coding, rows, columns),
+        (y, index, *parts[:3], len(y), *factor, fmt.N, constants(Shape.of(fmt, card.has_ptx)), rows, columns),
         {"debug": index is not None, "sanitize_overflow": False},  # `debug` keeps the check of the index
     )
-
-
-def widen_launch(wide: Tensor, codes: Tensor, bits: int) -> Launch:
-    block, tiles = 16, wide.numel() // 128
-    return Launch(widen_kernel, (ceil_div(tiles, block),), (wide, codes, tiles, bits, block), {})
 
 
 def _row_launch(card: Card, kernel: object, x: Tensor, *arguments: object) -> Launch:

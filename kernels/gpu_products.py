@@ -127,12 +127,11 @@ def many_rows_launches(
     return [product, Launch(sum_splits_kernel, (blocks, ceil_div(M, rows)), arguments, {"launch_pdl": card.chains})]
 
 
-def matmul_launch(x: Tensor, layer: Layer, y: Tensor) -> Launch:
+def matmul_launch(card: Card, x: Tensor, layer: Layer, y: Tensor) -> Launch:
     (fmt, parts, bias), tile = layer, matmul_tile(len(x), x.itemsize)
-    coding = (fmt.bits, fmt.group_width, fmt.grid == "e4m3")
     return Launch(
         matmul_kernel,
         (ceil_div(len(x), tile.M) * ceil_div(fmt.N, tile.N),),
-        (x, *parts[:3], bias, y, len(x), fmt.N, fmt.K, *coding, tile.M, tile.N, tile.K),
+        (x, *parts[:3], bias, y, len(x), fmt.N, constants(Shape.of(fmt, card.has_ptx)), tile.M, tile.N, tile.K),
         {"num_warps": tile.warps, "num_stages": tile.stages},
     )

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 
 
@@ -16,6 +17,10 @@ class Card(NamedTuple):
     def chains(self) -> bool:
         """Whether it has programmatic dependent launch."""
         return self.capability >= 90
+
+    @property
+    def has_ptx(self) -> bool:
+        return self.capability > 0
 
     @property
     def has_wgmma(self) -> bool:
@@ -45,11 +50,17 @@ class Launch(NamedTuple):
 
 
 class Constants:
-    """A record of settings as one constexpr argument, whose fields Triton code reads as constants."""
+    """A record of settings as one constexpr argument, whose fields Triton code reads as constants.
+
+    The fields of its `decoding` count as its own.
+    """
 
     def __init__(self, record: Any) -> None:
-        self._text = "_".join(map(str, (type(record).__name__, *record)))  # keys Triton's cache on disk
-        vars(self).update({name: tl.constexpr(value) for name, value in record._asdict().items()})
+        fields = record._asdict()
+        fields |= fields.pop("decoding")._asdict() if "decoding" in fields else {}
+        self._text = "_".join(map(str, (type(record).__name__, *fields.values())))  # keys Triton's cache on disk
+        for name, value in fields.items():  # The interpreter runs kernels as Python, where `is None` must hold.
+            setattr(self, name, value if triton.knobs.runtime.interpret else tl.constexpr(value))
 
     def __repr__(self) -> str:
         return self._text

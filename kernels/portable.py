@@ -3,13 +3,13 @@
     matmul_kernel   y[M, N] = x[M, K] @ C.T + bias    any M; bound by decoding at few rows, by arithmetic at many
     gather_kernel   y[i] = C[index[i]] * factor       an embedding, or with no index the whole core; bound by bytes
 
-Decoding is in float32, and so are sums. Offsets that can pass 2**31 are 64-bit.
+Decoding is in float32, and so are sums. Offsets that can pass 2**31 are 64-bit. `F` is a `Shape`.
 """
 
 import triton
 import triton.language as tl
 
-from qcompile.kernels.narrow import high_bit, low_bits
+from qcompile.kernels.words import terms_of
 
 
 @triton.jit
@@ -19,8 +19,8 @@ def _above(count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def affine(codes: tl.tensor, scale: tl.tensor, zero: tl.tensor, E4M3: tl.constexpr) -> tl.tensor:
-    if E4M3:  # With its fields moved to a float32's, it is 2**120 too small.
+def affine(codes: tl.tensor, scale: tl.tensor, zero: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    if F.grid == "e4m3":  # With its fields moved to a float32's, it is 2**120 too small.
         values = (codes << 24 >> 4 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
     elif zero.dtype.is_int():
         values = _above(codes) - _above(zero)
@@ -30,69 +30,81 @@ def affine(codes: tl.tensor, scale: tl.tensor, zero: tl.tensor, E4M3: tl.constex
 
 
 @triton.jit
-def _cells(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Codes `[R, columns]` from words `[R, words]` that are shifted so that the wanted row's fields come first."""
+def _codes(words: tl.tensor, side: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """Codes `[R, columns]` of the even or the odd row of each pair, from its words `[R, words]`."""
     R: tl.constexpr = words.shape[0]
     CELLS: tl.constexpr = words.shape[1] // 4
-    halves = tl.join(words, words >> 16)
-    if BITS == 4:
-        codes = tl.permute(tl.reshape(tl.join(halves, halves >> 8), (R, CELLS, 8, 2)), (0, 1, 3, 2))
+    BY_BYTE: tl.constexpr = F.family == "table"
+    words >>= side * (8 if BY_BYTE else F.bits)
+    codes = tl.join(words, words >> (4 if BY_BYTE else 16))
+    if F.bits == 4:
+        eights = tl.join(codes, codes >> (16 if BY_BYTE else 8))
+        codes = tl.permute(tl.reshape(eights, (R, CELLS, 8, 2)), (0, 1, 3, 2))
+    return tl.reshape(codes, (R, CELLS * 64 // F.bits)) & (2**F.bits - 1)
+
+
+@triton.jit
+def _load_terms(Codes: tl.tensor, Table: tl.tensor, pair: tl.tensor, start: tl.tensor, F: tl.constexpr,
+                WIDTH: tl.constexpr) -> tl.tuple:  # fmt: skip
+    """The words of `WIDTH` columns from `start`, for each pair of rows and each term."""
+    SIZE: tl.constexpr = 32 * min(F.stored, 4)
+    EACH: tl.constexpr = 4 if F.decodes else 16  # cells or words, of a pair in a tile
+    at = tl.arange(0, WIDTH // F.tile * EACH)[None, :]
+    Codes += ((pair // 8).to(tl.int64) * (F.tiles * SIZE))[:, None]
+    Codes += tl.minimum(start // F.tile + at // EACH, F.tiles - 1) * SIZE
+    at = (pair % 8 * EACH)[:, None] + at % EACH
+    if F.decodes:
+        FIRST: tl.constexpr = 4 if F.stored == 4 else 2  # words in the first plane
+        cell, terms = (), ()
+        for w in tl.static_range(F.stored):
+            cell += (tl.load(Codes + (at * FIRST + w if w < FIRST else 64 + at)),)
+        other = tl.load(Codes + (at ^ 1) * FIRST), tl.load(Codes + (at ^ 1) * FIRST + 1)
+        decoded = terms_of(cell, other, Table, F)
+        for t in tl.static_range(len(decoded)):
+            words = tl.join(tl.join(decoded[t][0], decoded[t][2]), tl.join(decoded[t][1], decoded[t][3]))
+            terms += (tl.reshape(words, (pair.shape[0], WIDTH // 4)),)
+        return terms
     else:
-        codes = halves
-    return tl.reshape(codes, (R, CELLS * 64 // BITS)) & ((1 << BITS) - 1)
+        return (tl.load(Codes + at),)
 
 
 @triton.jit
-def _load_plane(Plane: tl.tensor, pair: tl.tensor, start: tl.tensor, K: tl.constexpr, BITS: tl.constexpr,
-                WIDTH: tl.constexpr, EACH: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """`EACH` words of a tile belong to a pair of rows."""
-    TILE: tl.constexpr = 256 // max(BITS, 4)
-    TILES: tl.constexpr = (K + TILE - 1) // TILE
-    SIZE: tl.constexpr = 32 * min(BITS, 4)
-    word = tl.arange(0, WIDTH // TILE * EACH)[None, :]
-    tile = tl.minimum(start // TILE + word // EACH, TILES - 1)
-    Plane += ((pair // 8).to(tl.int64) * (TILES * SIZE) + pair % 8 * EACH)[:, None]
-    return tl.load(Plane + tile * SIZE + word % EACH)
-
-
-@triton.jit
-def _load_words(Codes: tl.tensor, pair: tl.tensor, start: tl.tensor, K: tl.constexpr, BITS: tl.constexpr,
-                WIDTH: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """The words of `WIDTH` columns from `start`, for each pair of rows."""
-    if BITS >= 4:
-        words = _load_plane(Codes, pair, start, K, BITS, WIDTH, 16)
+def _values(terms: tl.tuple, Scale: tl.tensor, Zero: tl.tensor, at: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    scale = tl.load(Scale + at)
+    if F.family == "table":
+        return tl.load(Zero + terms[0]) * scale.to(tl.float32)
+    elif F.family == "lattice":
+        levels = _above(terms[0]) - 2.0**23 - F.centre
+        if len(terms) == 2:
+            levels += (_above(terms[1]) - 2.0**23) * F.residual
+        return levels * (scale.to(tl.float32) * 0.5)
     else:
-        words = low_bits(_load_plane(Codes, pair, start, K, BITS, WIDTH, 8), (pair.shape[0], WIDTH // 4))
-        if BITS == 3:
-            words |= high_bit(_load_plane(Codes + 64, pair, start, K, BITS, WIDTH, 4), (pair.shape[0], WIDTH // 4))
-    return words
+        values = affine(terms[0], scale, tl.load(Zero + at), F)
+        return tl.where(terms[1] != 0, values, 0.0) if F.family == "sparse" else values
 
 
 @triton.jit
-def _scaled(codes: tl.tensor, Scale: tl.tensor, Zero: tl.tensor, n: tl.tensor, start: tl.tensor, K: tl.constexpr,
-            GROUP: tl.constexpr, E4M3: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """Values from the codes `[R, WIDTH]` of rows `n` and columns from `start`."""
-    R: tl.constexpr = codes.shape[0]
-    WIDTH: tl.constexpr = codes.shape[1]
-    GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
-    RUN: tl.constexpr = min(GROUP & -GROUP, WIDTH)  # columns that surely share a group
-    row = (n // 16).to(tl.int64) * (GROUPS * 16) + n % 16
+def _scaled(terms: tl.tuple, Scale: tl.tensor, Zero: tl.tensor, n: tl.tensor, start: tl.tensor,
+            F: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """Values from the terms' codes `[R, WIDTH]`, of rows `n` and columns from `start`."""
+    R: tl.constexpr = terms[0].shape[0]
+    WIDTH: tl.constexpr = terms[0].shape[1]
+    RUN: tl.constexpr = min(F.group & -F.group, WIDTH)  # columns that surely share a group
+    row = ((n // 16).to(tl.int64) * (F.groups * 16) + n % 16)[:, None]
     if RUN == WIDTH:
-        at = row + start // GROUP * 16
-        return affine(codes, tl.load(Scale + at)[:, None], tl.load(Zero + at)[:, None], E4M3)
+        return _values(terms, Scale, Zero, row + start // F.group * 16, F)
     else:
-        at = row[:, None] + tl.minimum((start + tl.arange(0, WIDTH // RUN) * RUN) // GROUP, GROUPS - 1)[None, :] * 16
-        runs = tl.reshape(codes, (R, WIDTH // RUN, RUN))
-        values = affine(runs, tl.load(Scale + at)[:, :, None], tl.load(Zero + at)[:, :, None], E4M3)
-        return tl.reshape(values, (R, WIDTH))
+        at, runs = row + tl.minimum((start + tl.arange(0, WIDTH // RUN) * RUN) // F.group, F.groups - 1) * 16, ()
+        for t in tl.static_range(len(terms)):
+            runs += (tl.reshape(terms[t], (R, WIDTH // RUN, RUN)),)
+        return tl.reshape(_values(runs, Scale, Zero, at[:, :, None], F), (R, WIDTH))
 
 
 @triton.jit(do_not_specialize=["M"])
 def matmul_kernel(X: tl.tensor, Codes: tl.tensor, Scale: tl.tensor, Zero: tl.tensor, Bias: tl.tensor, Y: tl.tensor,
-                  M: tl.int32, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-                  E4M3: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+                  M: tl.int32, N: tl.constexpr, F: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
                   BLOCK_K: tl.constexpr) -> None:  # fmt: skip
-    FIELD: tl.constexpr = max(BITS, 4)
+    K: tl.constexpr = F.K
     LAST: tl.constexpr = (N + 15) // 16 * 16 - 1
     row_blocks = tl.cdiv(M, BLOCK_M)  # neighbouring blocks share their weights, which then come from L2
     m = (tl.program_id(0) % row_blocks).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -105,10 +117,11 @@ def matmul_kernel(X: tl.tensor, Codes: tl.tensor, Scale: tl.tensor, Zero: tl.ten
     for start in range(0, K, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)
         x = tl.load(X + m[None, :] * K + k[:, None], mask=(m < M)[None, :] & (k < K)[:, None], other=0.0)
-        words = _load_words(Codes, pair, start, K, BITS, BLOCK_K)
-        both = tl.reshape(tl.join(_cells(words, FIELD), _cells(words >> FIELD, FIELD)), (BLOCK_N // 16, 8, BLOCK_K, 2))
-        codes = tl.reshape(tl.permute(both, (0, 3, 1, 2)), (BLOCK_N, BLOCK_K))
-        weights = _scaled(codes, Scale, Zero, n, start, K, GROUP, E4M3).to(x.dtype)
+        words, terms = _load_terms(Codes, Zero, pair, start, F, BLOCK_K), ()
+        for t in tl.static_range(len(words)):
+            both = tl.reshape(tl.join(_codes(words[t], 0, F), _codes(words[t], 1, F)), (BLOCK_N // 16, 8, BLOCK_K, 2))
+            terms += (tl.reshape(tl.permute(both, (0, 3, 1, 2)), (BLOCK_N, BLOCK_K)),)
+        weights = _scaled(terms, Scale, Zero, n, start, F).to(x.dtype)
         total = tl.dot(weights, x, total, input_precision="tf32x3")
     y = tl.reshape(tl.permute(tl.reshape(total, (BLOCK_N // 16, 2, 8, BLOCK_M)), (3, 0, 2, 1)), (BLOCK_M, BLOCK_N))
     if Bias is not None:
@@ -118,10 +131,9 @@ def matmul_kernel(X: tl.tensor, Codes: tl.tensor, Scale: tl.tensor, Zero: tl.ten
 
 @triton.jit(do_not_specialize=["count"])
 def gather_kernel(Y: tl.tensor, Index: tl.tensor, Codes: tl.tensor, Scale: tl.tensor, Zero: tl.tensor, count: tl.int32,
-                  Factor: tl.tensor, factor: tl.float32, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr,
-                  GROUP: tl.constexpr, E4M3: tl.constexpr, BLOCK_R: tl.constexpr,
+                  Factor: tl.tensor, factor: tl.float32, N: tl.constexpr, F: tl.constexpr, BLOCK_R: tl.constexpr,
                   BLOCK_K: tl.constexpr) -> None:  # fmt: skip
-    FIELD: tl.constexpr = max(BITS, 4)
+    K: tl.constexpr = F.K
     column_blocks: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     r = (tl.program_id(0) // column_blocks).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)
     start = tl.program_id(0) % column_blocks * BLOCK_K
@@ -130,8 +142,10 @@ def gather_kernel(Y: tl.tensor, Index: tl.tensor, Codes: tl.tensor, Scale: tl.te
         n = tl.load(Index + r, mask=r < count, other=0).to(tl.int64)
         tl.device_assert((n >= 0) & (n < N), "index out of range in embedding")
     n = tl.minimum(tl.maximum(n, 0), N - 1).to(tl.int32)
-    words = _load_words(Codes, n // 2, start, K, BITS, BLOCK_K)
-    values = _scaled(_cells(words >> (n % 2 * FIELD)[:, None], FIELD), Scale, Zero, n, start, K, GROUP, E4M3)
+    words, terms = _load_terms(Codes, Zero, n // 2, start, F, BLOCK_K), ()
+    for t in tl.static_range(len(words)):
+        terms += (_codes(words[t], (n % 2)[:, None], F),)
+    values = _scaled(terms, Scale, Zero, n, start, F)
     k = start + tl.arange(0, BLOCK_K)
     if Factor is not None:
         factor = tl.load(Factor).to(tl.float32)

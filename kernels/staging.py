@@ -42,19 +42,33 @@ def buffers(COUNT: gl.constexpr, DTYPE: gl.constexpr, SHAPE: gl.constexpr, LAYOU
     return made
 
 
+@gluon.constexpr_function
+def _plane_width(stored: int, count: int, plane: int) -> int:
+    """The words that a pair of outputs has in a plane of `count` tiles."""
+    return count * (16 if stored >= 4 else 8 >> plane)
+
+
+@gluon.jit
+def _plane_buffers(WORDS: gl.constexpr, F: gl.constexpr, T: gl.constexpr) -> gl.tuple:
+    PHASES: gl.constexpr = 1 if F.decodes else min(WORDS // 4, 8)  # Threads that take whole cells share no bank.
+    SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(4, max(32 // WORDS, 1), PHASES, [1, 0])
+    return buffers(T.slices, gl.int32, [T.stages, OUTPUTS // 2, WORDS], SWIZZLED)
+
+
 @gluon.jit
 def allocate(Scale: gl.tensor, Zero: gl.tensor, DTYPE: gl.constexpr, F: gl.constexpr, T: gl.constexpr) -> gl.tuple:
-    """Codes by slice, scales and zero points by run, and inputs by part of the rows and then slice."""
-    WORDS: gl.constexpr = F.slice // F.tile * 16
-    SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(4, max(32 // WORDS, 1), min(WORDS // 4, 8), [1, 0])
+    """Codes by plane and then slice, scales and zero points by run, inputs by part and then slice, and any table."""
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     INPUTS: gl.constexpr = gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth)
     inputs = buffers(T.slices, DTYPE, [T.stages, T.rows, F.slice], INPUTS)
     if T.tail:
         inputs += buffers(T.slices, DTYPE, [T.stages, T.tail, F.slice], INPUTS)
-    codes = buffers(T.slices, gl.int32, [T.stages, OUTPUTS // 2, WORDS], SWIZZLED)
+    codes = ()
+    for p in gl.static_range(1 + (F.stored == 3)):
+        codes += _plane_buffers(_plane_width(F.stored, F.slice // F.tile, p), F, T)
     scales = buffers(T.runs, Scale.dtype.element_ty, [T.stages, OUTPUTS], FLAT)
-    return codes, scales, buffers(T.runs, Zero.dtype.element_ty, [T.stages, OUTPUTS], FLAT), inputs
+    zeros = buffers(0 if F.has_table else T.runs, Zero.dtype.element_ty, [T.stages, OUTPUTS], FLAT)
+    return codes, scales, zeros, inputs, Zero
 
 
 @gluon.jit
@@ -79,29 +93,41 @@ def _entries(sides: gl.tuple, groups: gl.tensor, place: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
+def _plane(sides: gl.tuple, place: gl.tuple, K: gl.tensor, WORDS: gl.constexpr, START: gl.constexpr,
+           F: gl.constexpr) -> gl.tensor:  # fmt: skip
+    pair, word = indices(gl.zeros([OUTPUTS // 2, WORDS], gl.int32, rows_layout(WORDS, 4, gl.num_warps())))
+    Codes = _strips(sides, pair // 8 * 16, gl.cdiv(K, F.tile) * (32 * min(F.stored, 4)), place)
+    Codes += START + word // 16 * 128 + pair % 8 * min(WORDS, 16) + word % 16
+    return gl.multiple_of(gl.max_contiguous(Codes, [1, 4]), [16, 16])
+
+
+@gluon.jit
 def sources(weights: gl.tuple, place: gl.tuple, K: gl.tensor, F: gl.constexpr) -> gl.tuple:
     """Pointers to a block's first slice of codes and first group. `place` is its first row, and the weights' N."""
-    WORDS: gl.constexpr = F.slice // F.tile * 16
-    pair, word = indices(gl.zeros([OUTPUTS // 2, WORDS], gl.int32, rows_layout(WORDS, 4, gl.num_warps())))
-    Codes = _strips(weights[0], pair // 8 * 16, gl.cdiv(K, F.tile) * 128, place)
-    groups = gl.cdiv(K, max(F.group, 1))
-    Codes = gl.multiple_of(gl.max_contiguous(Codes + (word // 16 * 128 + pair % 8 * 16 + word % 16), [1, 4]), [16, 16])
-    return Codes, _entries(weights[1], groups, place), _entries(weights[2], groups, place)
+    groups, planes = gl.cdiv(K, max(F.group, 1)), ()
+    for p in gl.static_range(1 + (F.stored == 3)):
+        planes += (_plane(weights[0], place, K, _plane_width(F.stored, F.slice // F.tile, p), 64 * p, F),)
+    return (
+        planes,
+        _entries(weights[1], groups, place),
+        weights[2] if F.has_table else _entries(weights[2], groups, place),
+    )
 
 
 @gluon.jit
 def fetch_weights(ring: gl.tuple, stage: gl.tensor, source: gl.tuple, k: gl.tensor, K: gl.tensor, F: gl.constexpr,
                   T: gl.constexpr) -> None:  # fmt: skip
     """Starts the copies of the step from column `k`. Columns from `K` on become zeros."""
-    Codes, Scale, Zero = source
-    for s in gl.static_range(T.slices):
-        start = k + s * F.slice
+    planes, Scale, Zero = source
+    for i in gl.static_range(len(ring[0])):
+        start, Codes = k + i % T.slices * F.slice, planes[i // T.slices]
         inside = start + indices(Codes)[1] // 16 * F.tile < K
-        copy(ring[0][s].index(stage), Codes + start // F.tile * 128, inside, cache_modifier=".cg")
+        copy(ring[0][i].index(stage), Codes + start // F.tile * (32 * min(F.stored, 4)), inside, cache_modifier=".cg")
     for r in gl.static_range(T.runs):
         start = k + r * (T.slices * F.slice // T.runs)
         copy(ring[1][r].index(stage), Scale + start // F.group * 16, start < K)
-        copy(ring[2][r].index(stage), Zero + start // F.group * 16, start < K)
+        if not F.has_table:
+            copy(ring[2][r].index(stage), Zero + start // F.group * 16, start < K)
 
 
 @gluon.jit

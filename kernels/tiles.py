@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 from qcompile.formats.bits import ceil_div
+from qcompile.formats.families import family_of
 from qcompile.formats.format import Format
 from qcompile.formats.tiled import TILE_ROWS, tile_columns
 from qcompile.kernels.launch import Card
@@ -20,21 +21,41 @@ MOST_SPLITS = 32
 BLOCK_OUTPUTS = 8 * TILE_ROWS  # of the many-rows kernel
 
 
+class Decoding(NamedTuple):
+    """What a kernel needs to know of a weight's codes; see `words.py`. Kernels read these as fields of their `F`."""
+
+    family: str
+    grid: str
+    bits: int  # of a code in the words that it is decoded to
+    stored: int  # bits a weight
+    decodes: bool
+    has_table: bool  # in the place of zero points
+    residual: float
+    centre: float
+    ptx: bool
+
+    @staticmethod
+    def of(fmt: Format, ptx: bool = True) -> "Decoding":
+        family, centre = family_of(fmt), 7.5 + fmt.residual * (8 if fmt.bits == 3 else 7.5)
+        decodes = family.stored_bits < 4 or family.name == "lattice"
+        sizes = fmt.field_bits, family.stored_bits
+        return Decoding(family.name, fmt.grid, *sizes, decodes, bool(family.table_spec), fmt.residual, centre, ptx)
+
+
 class Shape(NamedTuple):
     """What a kernel needs to know of a weight's rows."""
 
     K: int
-    bits: int
     group: int
     groups: int
     tile: int
     tiles: int
-    stored: int  # bits; a code is widened to `bits` as it is read
+    decoding: Decoding
 
     @staticmethod
-    def of(fmt: Format) -> "Shape":
+    def of(fmt: Format, ptx: bool = True) -> "Shape":
         tile = tile_columns(fmt.bits)
-        return Shape(fmt.K, fmt.field_bits, fmt.group_width, fmt.groups, tile, ceil_div(fmt.K, tile), fmt.bits)
+        return Shape(fmt.K, fmt.group_width, fmt.groups, tile, ceil_div(fmt.K, tile), Decoding.of(fmt, ptx))
 
 
 class FewRowsTile(NamedTuple):
@@ -51,18 +72,17 @@ class FewRowsTile(NamedTuple):
 class Coding(NamedTuple):
     """What the many-rows kernel needs to know of a format. It holds no size, so that weights share compiled kernels."""
 
-    bits: int
     group: int  # 0 where scales are applied to the sums alone
     tile: int
     slice: int  # columns in 128 bytes of the input
-    e4m3: bool
     entry_bytes: int  # of a scale and a zero point
+    decoding: Decoding
 
     @staticmethod
     def of(fmt: Format, input_bytes: int) -> "Coding":
         group = 0 if input_bytes == 1 and fmt.is_plain_bytes else fmt.group_width
         entry_bytes = fmt.scale_dtype.itemsize + fmt.zero_dtype.itemsize
-        return Coding(fmt.bits, group, tile_columns(fmt.bits), 128 // input_bytes, fmt.grid == "e4m3", entry_bytes)
+        return Coding(group, tile_columns(fmt.bits), 128 // input_bytes, entry_bytes, Decoding.of(fmt))
 
 
 class ManyRowsTile(NamedTuple):
@@ -81,7 +101,8 @@ class ManyRowsTile(NamedTuple):
         """With as many stages as fit in shared memory."""
         step, rows = slices * coding.slice, 1 << height.bit_length() - 1
         runs = step // math.gcd(step, coding.group) if coding.group else 0
-        stage_bytes = slices * height * 128 + BLOCK_OUTPUTS * (step * coding.bits // 8 + runs * coding.entry_bytes)
+        output_bytes = step * coding.decoding.stored // 8 + runs * coding.entry_bytes
+        stage_bytes = slices * height * 128 + BLOCK_OUTPUTS * output_bytes
         unrolled = 2 if card.has_wgmma and slices == 1 else 1
         stages = min((card.shared_bytes // residents - 1536) // stage_bytes, 8 // residents) // unrolled * unrolled
         loaders = 56 if residents == 1 else 40
@@ -110,15 +131,14 @@ def power_of_two(least: int) -> int:
 def takes_two_sets(M: int, N: int, shape: Shape, input_bytes: int) -> bool:
     """Whether the few-rows kernel is the faster for 9 to 16 rows: where splits of K would cost more than its loads."""
     small = N <= 4224 or (N <= 8448 and shape.K <= 7168)
-    return FEW_ROWS < M <= 2 * FEW_ROWS and small and (shape.bits, shape.group % 128, input_bytes) == (4, 0, 2)
+    return FEW_ROWS < M <= 2 * FEW_ROWS and small and (shape.tile, shape.group % 128, input_bytes) == (64, 0, 2)
 
 
 def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1) -> FewRowsTile:
     """`N` counts the outputs of all weights, and `sides` is 2 with a gate."""
     rows = min(power_of_two(M), FEW_ROWS)
     span = math.gcd(shape.group, shape.tile * (1 if rows == 1 else 2))
-    if span < shape.tile:
-        rows = min(rows, 4)  # a tile's two groups need a column of the operand each
+    rows = min(rows, 8 * span // shape.tile)  # each of a tile's groups needs a column of the operand
     spans = 8 // rows
     shares = ceil_div(shape.K, spans * span)
     long = shape.K > 8192

@@ -2,6 +2,8 @@
 
 from qcompile.api import capture, dequantize, explain, generate, quantize, rewrite
 from qcompile.comparison import Comparison, compare
+from qcompile.formats.families.lattice import e8p_codebook
+from qcompile.ops.hadamard import hadamard_transform
 from qcompile.plan import InvalidExecutionPlan
 from qcompile.plan.report import Report
 from qcompile.quantizers.absmax import quantize_global, quantize_global_transpose
@@ -15,8 +17,10 @@ __all__ = [
     "capture",
     "compare",
     "dequantize",
+    "e8p_codebook",
     "explain",
     "generate",
+    "hadamard_transform",
     "quantize",
     "quantize_global",
     "quantize_global_transpose",

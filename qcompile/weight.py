@@ -52,9 +52,9 @@ class QuantizedWeight(Tensor):
         return PackedWeight.of(self.format, self.tensors)
 
     @property
-    def columns_key(self) -> int | None:
-        """Equal for weights whose column scales are."""
-        return fingerprint(self.column_scale) if self.format.column_scaled else None  # type: ignore[attr-defined]
+    def columns_key(self) -> tuple[int, ...] | None:
+        """Equal for weights whose input transforms are."""
+        return tuple(fingerprint(vars(self)[name]) for name in transforms.input_parts(self.format)) or None
 
     def dequantize(self) -> Tensor:
         """The float weight by the reference formula, with no kernel involved."""

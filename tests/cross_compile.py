@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from qcompile.formats.format import Format
+from qcompile.formats.format import PER_ROW_SCHEMES, Format
 from qcompile.formats.packed import part_specs
 from qcompile.kernels import gpu, gpu_attention
 from qcompile.kernels.few_rows import few_rows_kernel
@@ -46,7 +46,8 @@ class AbsentDriver:
 
 
 def parts_of(fmt):
-    return [torch.empty(0, dtype=spec.dtype) for spec in part_specs(fmt).values()]
+    specs = part_specs(fmt).items()
+    return [torch.empty(spec.shape if name.endswith("rotation") else 0, dtype=spec.dtype) for name, spec in specs]
 
 
 def launches_of(card, x, layers, norm=None, epilogue=NO_EPILOGUE):
@@ -86,9 +87,9 @@ def linears(card):
 
 def others(card):
     x, y = torch.empty(1, 2**15), torch.empty(3, 64).bfloat16()
-    for scheme, index in itertools.product(["int3", "fp8"], [None, torch.empty(0, dtype=torch.int64)]):
+    for scheme, index in itertools.product(["int3", "fp8", "sparse4"], [None, torch.empty(0, dtype=torch.int64)]):
         fmt = Format.of(scheme, 1000, 576, -1, "tiled")
-        yield gpu.gather_launch(y, index, fmt, parts_of(fmt), 2.0)
+        yield gpu.gather_launch(card, y, index, fmt, parts_of(fmt), 2.0)
     yield gpu.norm_launch(card, y, x, Norm("layer", 1e-5, y, y), y, y)
     yield gpu.norm_launch(card, y, y, None, None, y)
     yield gpu.epilogue_launch([y, y], Epilogue("silu", 0, y))
@@ -104,17 +105,25 @@ def fused_linears(card):
         yield from launches_of(card, x, [layer] * 3, norm)
 
 
-def narrow_and_scaled(card):
-    for scheme, M, K in [
-        ("int3", 1, 4096),
-        ("int2", 3, 1000),
-        ("int3", 12, 4096),
-        ("int3", 33, 4096),
-        ("w8a8", 33, 4096),
+def families(card):
+    """Each decode function in each kernel, and the rotation's largest tiles."""
+    for scheme, M, K, dtype in [
+        ("int3", 1, 2048, torch.half),
+        ("int2", 3, 1000, torch.half),
+        ("int3", 33, 4096, torch.half),
+        ("w8a8", 33, 4096, torch.half),
+        ("nf4", 1, 1000, torch.float32),
+        ("nf4", 33, 4096, torch.bfloat16),
+        ("sparse4", 8, 512, torch.half),
+        ("sparse4", 33, 4096, torch.half),
+        ("e8p4", 8, 256, torch.float32),
+        ("e8p3", 33, 14336, torch.bfloat16),
     ]:
-        fmt = replace(Format.of(scheme, 4096, K, -1 if scheme == "w8a8" else 128, "tiled"), column_scaled=True)
-        fmt = replace(fmt, mixed=scheme == "w8a8")
-        yield from launches_of(card, torch.empty(M, K).half(), [Layer(fmt, parts_of(fmt))])
+        fmt = Format.of(scheme, 4096, K, -1 if scheme in PER_ROW_SCHEMES else 128, "tiled")
+        fmt = replace(fmt, column_scaled=True, mixed=scheme == "w8a8")
+        yield from launches_of(card, torch.empty(M, K, dtype=dtype), [Layer(fmt, parts_of(fmt))])
+    for x in (torch.empty(1, 2**16).half(), torch.empty(67, 2**16), torch.empty(67, 2**16).half()):
+        yield gpu.rotate_launch(card, x, x, None, 1.0, False)
 
 
 def attentions(card):
@@ -125,7 +134,7 @@ def attentions(card):
 
 
 def launches(card):
-    return itertools.chain(linears(card), others(card), fused_linears(card), narrow_and_scaled(card), attentions(card))
+    return itertools.chain(linears(card), others(card), fused_linears(card), families(card), attentions(card))
 
 
 def compile_for(launch):

@@ -76,9 +76,8 @@ def relative_error(found, expected):
 def check_fused(x, formats, with_bias=False, norm=None, activation=None, gate=None, adds=False, repeats=1):
     """`fused_linear` against the separate ops in float32, and against itself."""
     weights, widths = [random_weight(fmt) for fmt in formats], [fmt.N for fmt in formats]
-    columns = weights[0].parts.get("column_scale")
-    if columns is not None:
-        weights = [PackedWeight(each.format, each.parts | {"column_scale": columns}) for each in weights]
+    shared = {name: weights[0].parts[name] for name in transforms.input_parts(formats[0])}
+    weights, columns = [PackedWeight(each.format, each.parts | shared) for each in weights], shared.get("column_scale")
     biases = [randn(N, dtype=x.dtype) for N in widths if with_bias]
     residual = randn(*x.shape[:-1], widths[0] if gate is None else sum(widths) // 2, dtype=x.dtype) if adds else None
     epilogue = Epilogue(activation, gate, residual)
@@ -126,15 +125,19 @@ def scheme_format(scheme, N, K, group_size=128, layout="tiled"):
 
 def random_weight(fmt: Format, device=DEVICE) -> PackedWeight:
     """Every code, zero point and transform drawn at random, over its whole range."""
-    top = 2**fmt.bits
-    codes = torch.randint(top, (fmt.N, fmt.K), dtype=torch.uint8)
-    scale = ((torch.rand(fmt.N, fmt.groups) + 0.5) / top).to(fmt.scale_dtype)
-    zero_point = (torch.rand(fmt.N, fmt.groups) * top).to(fmt.zero_dtype)
+    top, core = 2**fmt.bits, fmt.core
+    codes = torch.randint(top, (core.N, core.K), dtype=torch.uint8)
+    scale = ((torch.rand(core.N, core.groups) + 0.5) / top).to(fmt.scale_dtype)
+    zero_point = (torch.rand(core.N, core.groups) * top).to(fmt.zero_dtype)
     extra = {}
     if fmt.grid == "e4m3":
         codes, zero_point = torch.where(codes % 128 == 127, 0, codes), zero_point * 0  # those two are NaN
     elif fmt.is_plain_bytes:
         zero_point.fill_(128)
+    elif fmt.grid == "sparse":  # often with all that a run keeps in one half of it, and at times with fewer
+        runs = (core.N, -(-core.K // 32), 2)
+        ranks = (torch.rand(*runs, 16) + torch.rand(*runs, 1)).flatten(2).argsort().argsort()
+        codes[(ranks >= torch.randint(14, 30, (*runs[:2], 1)).clamp(max=16)).flatten(1)[:, : core.K]] = 16
     elif fmt.grid == "stepped":
         extra["unit"] = torch.randint(8, 16, (fmt.N,)) / 2048
         most = torch.minimum(128 // zero_point.int().clamp(min=1), 127 // (15 - zero_point.int()).clamp(min=1))

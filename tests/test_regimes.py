@@ -11,12 +11,13 @@ from qcompile.kernels.fusion import Norm
 from qcompile.kernels.launch import card_of
 from support import DEVICE, KERNEL_DTYPES, check_fused, randn, scheme_format
 
-SCHEMES = ["int4", "int8", "int3", "int2", "w8a8", "fp8", "w4a8"]
+SCHEMES = ["int4", "int8", "int3", "int2", "w8a8", "fp8", "w4a8", "nf4", "e2m1", "sparse4", "e8p", "e8p3", "e8p4"]
 
 
 def check_drawn(scheme, rows, seed, widths, depths):
     pick = random.Random(f"{scheme} {rows} {seed}").choice
     K, N, group_size = pick(depths), pick(widths), pick([32, 64, 96, 128, 128, 256, -1])
+    group_size = 16 if scheme == "e2m1" else group_size
     dtype = pick([each for each in KERNEL_DTYPES if each.itemsize == 2] * 2 + [torch.float32])
     outputs, epilogue = pick(
         [
@@ -28,7 +29,7 @@ def check_drawn(scheme, rows, seed, widths, depths):
         ]
     )
     formats = [scheme_format(scheme, width, K, group_size) for width in outputs]
-    if scheme.startswith("int") and pick([True, False, False]):
+    if scheme.startswith(("int", "nf4", "sparse")) and pick([True, False, False]):
         tables = {"scale_dtype": pick([torch.float16, torch.float32]), "zero_dtype": pick([torch.uint8, torch.float16])}
         formats = [replace(fmt, **tables) for fmt in formats]
     norm = pick([None, Norm("rms", 1e-5, randn(K, dtype=dtype))])

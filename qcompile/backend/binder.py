@@ -15,6 +15,7 @@ from qcompile.backend import frames, tripwire
 from qcompile.backend.store import STORE
 from qcompile.formats.format import Format
 from qcompile.formats.packed import fingerprint
+from qcompile.formats.transforms import input_parts
 from qcompile.options import Options
 from qcompile.plan.inventory import Weight, take_inventory
 from qcompile.quantizers.columns import Estimate
@@ -57,7 +58,8 @@ class Binder:
 
     def __post_init__(self) -> None:
         self.token = object()  # keys the store's bindings without keeping the compiled graph alive
-        self.pairs = [(first, other) for first, *others in self.merged for other in others]
+        pairs = ((first, other) for first, *others in self.merged for other in others)
+        self.shared = [(first, other, name) for first, other in pairs for name in input_parts(first.format)]
         self.armed = sorted({position for each in self.floats for position in (each.position, *each.operands)})
         self.watched = sorted({*self.armed, *self.verdicts})
 
@@ -65,8 +67,8 @@ class Binder:
         inputs = [args[position] for position in self.kept]
         for binding in self.packed:
             inputs += args[binding.position].tensors
-        for first, second in self.pairs:
-            if fingerprint(args[first.position].column_scale) != fingerprint(args[second.position].column_scale):
+        for first, second, name in self.shared:
+            if fingerprint(getattr(args[first.position], name)) != fingerprint(getattr(args[second.position], name)):
                 raise RuntimeError(
                     f"qcompile merged {first.name} and {second.name} into one kernel, but their column scales now "
                     "differ: they come from different quantized models. Call torch.compiler.reset() and compile "

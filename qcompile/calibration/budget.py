@@ -1,8 +1,4 @@
-"""Spends an average number of bits where the model's output is most sensitive to error.
-
-The gradient of a random projection of the output, squared, is what an independent error in each weight costs. For
-logits, the projection is the likelihood of sampled tokens, which makes that cost the KL divergence.
-"""
+"""Spends an average number of bits where the model's output is most sensitive to error."""
 
 import copy
 import functools
@@ -10,19 +6,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qcompile.backend.capture import Call, leaving_no_trace
-from qcompile.calibration.samples import draw
-from qcompile.comparison import float_outputs
+from qcompile.backend.capture import Call
+from qcompile.calibration.gradients import differentiable, projection
 from qcompile.formats.format import PER_ROW, SCHEMES, Format
 from qcompile.formats.packed import stored_bytes
 from qcompile.plan import Program
-from qcompile.plan.inventory import Slot, Weight, standing_in
+from qcompile.plan.inventory import Weight
 from qcompile.plan.program import Recipe
 from qcompile.progress import progress
 from qcompile.quantizers.rounding import check_finite, round_to_nearest
@@ -61,16 +55,6 @@ def _choices(program: Program) -> Iterator[list[Choice]]:
         yield [Choice(way, sum(stored_bytes(each.format) for each in way.values())) for way in distinct]
 
 
-def _projection(output: Any, seeded: torch.Generator) -> Tensor:
-    if isinstance(logits := getattr(output, "logits", None), Tensor) and logits.shape[-1] > 1:
-        logits = logits.float().flatten(0, -2)
-        return F.cross_entropy(logits, draw(logits, seeded)[:, 0], reduction="sum")
-    first = next((each for each in float_outputs(output) if each.requires_grad), None)
-    if first is None:
-        raise ValueError("bits needs a model whose output has a gradient, to measure what each weight matters")
-    return (first.float() * torch.randn(first.shape, generator=seeded, device="cpu").to(first.device)).sum()
-
-
 def _sensitivities(model: nn.Module, program: Program, samples: list[Call]) -> dict[Weight, Tensor]:
     """For each column of each weight, the cost of errors as large as their rows' weights."""
     found: dict[Weight, Tensor] = {}
@@ -82,19 +66,14 @@ def _sensitivities(model: nn.Module, program: Program, samples: list[Call]) -> d
         found[recipe.weight] = found.get(recipe.weight, 0) + costs
 
     seeded = torch.Generator().manual_seed(0)
-    with torch.inference_mode(False), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
-        recipes = {recipe.weight: recipe for recipe in program.recipes.values()}
-        aliases: dict[Slot, nn.Parameter] = {}
-        for weight in program.inventory.values():
-            values = weight.tensor.clone() if weight.tensor.is_inference() else weight.tensor
-            alias = nn.Parameter(values.detach(), requires_grad=weight in recipes)
-            aliases |= dict.fromkeys(weight.slots, alias)
-            if weight in recipes:  # so that only one gradient is held at a time
-                alias.register_post_accumulate_grad_hook(functools.partial(reduce, recipes[weight]))
-        with leaving_no_trace(model), standing_in(program.inventory, aliases):
-            model.eval()
-            for args, kwargs in progress(copy.deepcopy(samples), "measuring sensitivity", "sample"):
-                _projection(model(*args, **kwargs), seeded).backward()
+    recipes = {recipe.weight: recipe for recipe in program.recipes.values()}
+    with differentiable(model, program.inventory, recipes.__contains__) as aliases:
+        for weight, alias in aliases.items():  # so that only one gradient is held at a time
+            alias.register_post_accumulate_grad_hook(functools.partial(reduce, recipes[weight]))
+        for args, kwargs in progress(copy.deepcopy(samples), "measuring sensitivity", "sample"):
+            if (loss := projection(model(*args, **kwargs), seeded)) is None:
+                raise ValueError("bits needs a model whose output has a gradient, to measure what each weight matters")
+            loss.backward()
     if broken := next((weight for weight, costs in found.items() if not costs.isfinite().all()), None):
         raise ValueError(f"the samples give NaN or infinite gradients at {broken.names[0]}")
     return found

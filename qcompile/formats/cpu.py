@@ -13,6 +13,7 @@ The table loses nothing of bfloat16 scales and integer zero points. Other kinds 
 which keeps the offset small, and so its rounding error too.
 
 Codes that are multiplied as they are need none of this. They are int8 `[N, K padded]`, less their zero point.
+torch has no kernel for the other families, which keep the canonical layout.
 """
 
 import functools
@@ -24,6 +25,7 @@ from torch import Tensor
 
 from qcompile.formats import canonical
 from qcompile.formats.bits import narrow, pad_to, round_up, widen
+from qcompile.formats.families import family_of
 from qcompile.formats.format import GROUP_MULTIPLE, Format, PartSpec
 
 BAND_ROWS = 64  # torch interleaves rows in bands of 64 (AVX-512) or 32
@@ -37,11 +39,17 @@ def block_width(fmt: Format) -> int:
     return math.gcd(fmt.group_width, padded_width(fmt), 256)
 
 
+def is_canonical(fmt: Format) -> bool:
+    return family_of(fmt).name != "affine"
+
+
 def _table_is_exact(fmt: Format) -> bool:
     return fmt.scale_dtype == torch.bfloat16 and fmt.zero_dtype == torch.uint8
 
 
 def specs(fmt: Format) -> dict[str, PartSpec]:
+    if is_canonical(fmt):
+        return canonical.specs(fmt)
     if fmt.is_plain_bytes:
         return canonical.specs(fmt) | {"codes": PartSpec((fmt.N, padded_width(fmt)), torch.int8)}
     rows, columns = round_up(fmt.N, BAND_ROWS), fmt.field_bits // 4 * padded_width(fmt)
@@ -65,6 +73,8 @@ def nibbles_of(fmt: Format, codes: Tensor) -> Tensor:
 
 
 def pack(fmt: Format, codes: Tensor, scale: Tensor, zero_point: Tensor) -> dict[str, Tensor]:
+    if is_canonical(fmt):
+        return canonical.pack(fmt, codes, scale, zero_point)
     if fmt.is_plain_bytes:
         signed = pad_to(codes - zero_point, len(codes), padded_width(fmt)).view(torch.int8)
         return {"codes": signed, "scale": scale, "zero_point": zero_point}
@@ -117,6 +127,8 @@ def decode_transposed(fmt: Format, codes: Tensor, table: Tensor, rows: slice, dt
 
 
 def unpack(fmt: Format, parts: dict[str, Tensor], rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if is_canonical(fmt):
+        return canonical.unpack(fmt, parts, rows)
     if fmt.is_plain_bytes:
         zero_point = parts["zero_point"][rows]
         return parts["codes"][rows, : fmt.K].view(torch.uint8) + zero_point, parts["scale"][rows], zero_point

@@ -1,13 +1,14 @@
 """The description of a packed weight. It fixes the shape and dtype of every part, and holds no data.
 
-A weight `W` has `N` outputs and `K` inputs. Its core is a matrix of affine codes,
+A weight `W` has `N` outputs and `K` inputs. Its core is a matrix of codes. On the *grid* "affine",
 
     C[n, k] = (code[n, k] - zero_point[n, k // group_size]) * scale[n, k // group_size]
 
-and `transforms.py` says how the optional transforms on either side make `W` of `C`.
+and `transforms.py` says how the optional transforms on either side make `W` of `C`. The grids "sparse", "e8p", "nf4",
+"fp4" and "e2m1" read their codes as `families/` says, and scale them in the same way.
 
-A *grid* other than "affine" restricts the core so that tensor cores can multiply it in 8 bits. Such a weight rounds its
-inputs too, as `inputs.py` says.
+The other grids restrict the affine one so that tensor cores can multiply it in 8 bits. Such a weight rounds its inputs
+too, as `inputs.py` says.
 
     symmetric   one float32 scale to a row, and the zero point 128
     global      the same, with one scale for all rows
@@ -17,7 +18,7 @@ inputs too, as `inputs.py` says.
 
 import functools
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ import torch
 from qcompile.formats.bits import ceil_div, round_up
 
 LayoutName = Literal["canonical", "tiled", "cpu"]
-Grid = Literal["affine", "symmetric", "global", "e4m3", "stepped"]
+Grid = Literal["affine", "symmetric", "global", "e4m3", "stepped", "sparse", "e8p", "nf4", "fp4", "e2m1"]
 
 SCHEMES: dict[str, tuple[int, Grid]] = {
     "int4": (4, "affine"),
@@ -36,8 +37,17 @@ SCHEMES: dict[str, tuple[int, Grid]] = {
     "w8a8-global": (8, "global"),
     "fp8": (8, "e4m3"),
     "w4a8": (4, "stepped"),
+    "nf4": (4, "nf4"),
+    "fp4": (4, "fp4"),
+    "e2m1": (4, "e2m1"),
+    "sparse4": (4, "sparse"),
+    "e8p": (2, "e8p"),
+    "e8p3": (3, "e8p"),
+    "e8p4": (4, "e8p"),
 }
-PER_ROW_SCHEMES = ("w8a8", "w8a8-global", "fp8")
+PLAIN_BYTES = ("w8a8", "w8a8-global", "fp8")
+RESIDUALS = {"e8p": 0.0, "e8p3": 1 / 2.04, "e8p4": 1 / 3.45}  # QuIP#'s
+PER_ROW_SCHEMES = (*PLAIN_BYTES, *RESIDUALS)
 PER_ROW = -1
 GROUP_MULTIPLE = 32
 MIXED_COLUMNS = 16
@@ -47,7 +57,7 @@ FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 class PartSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
-    row_axis: int = 0  # the axis along which the parts of two runs of rows are joined
+    row_axis: int | None = 0  # along which the parts of two runs of rows are joined; None if all rows share it
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -60,6 +70,17 @@ def check_group_size(group_size: object) -> None:
             f"group_size must be a positive multiple of {GROUP_MULTIPLE} (such as 32, 64 or 128), "
             f"or -1 for one group per row; got {group_size!r}"
         )
+
+
+def rotated_width(width: int, order: int) -> int:
+    """The least power of two times `order` that holds `width`. Order 0 is no rotation."""
+    return order << (ceil_div(width, order) - 1).bit_length() if order else width
+
+
+def _rotation_order(width: int) -> int:
+    """The one that costs a square 2-bit weight the fewest bytes, in padding and in the factor."""
+    orders = (order for order in range(1, 65) if rotated_width(width, order) % 8 == 0)
+    return min(orders, key=lambda order: rotated_width(width, order) * width / 4 + 4 * order**2)
 
 
 @dataclass(frozen=True)
@@ -78,14 +99,16 @@ class Format:
     output_rotation: int = 0
     grid: Grid = "affine"
     mixed: bool = False  # after the column scales, each run of `MIXED_COLUMNS` is rotated
+    residual: float = 0.0  # the factor on a lattice's second point
 
     def __post_init__(self) -> None:
-        check_group_size(self.group_size)
+        if (self.grid, self.group_size) != ("e2m1", 16):  # NVFP4
+            check_group_size(self.group_size)
         if self.bits not in (2, 3, 4, 8):
             raise ValueError(f"codes have 2, 3, 4 or 8 bits; got {self.bits}")
         if (self.bits, self.grid) not in SCHEMES.values():
             raise ValueError(f"no scheme has {self.bits}-bit codes on the grid {self.grid!r}")
-        if self.is_plain_bytes and self.group_size != PER_ROW:
+        if self.scheme in PER_ROW_SCHEMES and self.group_size != PER_ROW:
             raise ValueError(f"{self.scheme} has one scale to a row, so its group_size is -1; got {self.group_size}")
         scales = torch.float32 if self.is_plain_bytes else torch.bfloat16
         if self.input_dtype and (self.scale_dtype, self.zero_dtype) != (scales, torch.uint8):
@@ -100,14 +123,17 @@ class Format:
             raise ValueError(
                 f"mixed columns need rounded inputs, column scales and a multiple of {MIXED_COLUMNS} of them"
             )
-        for side, width, order in (("input", self.K, self.input_rotation), ("output", self.N, self.output_rotation)):
-            if order and (width % order or (width // order).bit_count() != 1):
-                raise ValueError(f"{side}_rotation: {width} is not a power of two times the factor's order, {order}")
+        if self.grid == "e8p" and (width := rotated_width(self.K, self.input_rotation)) % 8:
+            raise ValueError(f"{self.scheme} codes eight columns at a time, and cannot have {width}")
 
     @staticmethod
     def of(scheme: str, N: int, K: int, group_size: int, layout: LayoutName = "canonical") -> "Format":
         bits, grid = SCHEMES[scheme]
-        scales = torch.float32 if scheme in PER_ROW_SCHEMES else torch.bfloat16
+        if grid == "e8p":
+            sides = {"input_rotation": _rotation_order(K), "output_rotation": _rotation_order(N)}
+            sides |= {"column_scaled": True, "row_scaled": True}
+            return Format(bits, N, K, group_size, layout, grid=grid, residual=RESIDUALS[scheme], **sides)  # type: ignore[arg-type]
+        scales = torch.float32 if scheme in PLAIN_BYTES else torch.bfloat16
         return Format(bits, N, K, group_size, layout, scales, grid=grid)
 
     @functools.cached_property
@@ -122,12 +148,14 @@ class Format:
     @property
     def is_plain_bytes(self) -> bool:
         """Whether the codes are multiplied as they are, and scaled afterwards."""
-        return self.scheme in PER_ROW_SCHEMES
+        return self.scheme in PLAIN_BYTES
 
     @property
     def input_dtype(self) -> torch.dtype | None:
         """What each row of the input is rounded to."""
-        return None if self.grid == "affine" else torch.float8_e4m3fn if self.grid == "e4m3" else torch.int8
+        if self.grid == "e4m3":
+            return torch.float8_e4m3fn
+        return torch.int8 if self.grid in ("symmetric", "global", "stepped") else None
 
     @property
     def group_width(self) -> int:
@@ -142,12 +170,14 @@ class Format:
     def label(self) -> str:
         """The short name in reports and diffs, the same on every device."""
         grouping = "row" if self.group_size == PER_ROW else f"g{self.group_size}"
-        return self.scheme if self.is_plain_bytes else f"{self.scheme}/{grouping}"
+        return self.scheme if self.scheme in PER_ROW_SCHEMES else f"{self.scheme}/{grouping}"
 
     @functools.cached_property
-    def unscaled(self) -> "Format":
-        """Without its column scales and their mixing."""
-        return replace(self, column_scaled=False, mixed=False)
+    def core(self) -> "Format":
+        """Without its transforms, at the size that its rotations pad it to."""
+        N, K = rotated_width(self.N, self.output_rotation), rotated_width(self.K, self.input_rotation)
+        coding = self.group_size, self.layout, self.scale_dtype, self.zero_dtype
+        return Format(self.bits, N, K, *coding, grid=self.grid, residual=self.residual)
 
     @functools.cached_property
     def text(self) -> str:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qcompile.formats import canonical, cpu, tiled, transforms
+from qcompile.formats.families import family_of
 from qcompile.formats.format import Format, LayoutName, PartSpec, dtype_name
 
 LAYOUTS: dict[LayoutName, ModuleType] = {"canonical": canonical, "tiled": tiled, "cpu": cpu}
@@ -30,7 +31,7 @@ def _specs_of_no_layout(fmt: Format) -> dict[str, PartSpec]:
 @functools.cache
 def part_specs(fmt: Format) -> dict[str, PartSpec]:
     """Every part of a format, in the order in which ops take them."""
-    return LAYOUTS[fmt.layout].specs(fmt) | _specs_of_no_layout(fmt)
+    return LAYOUTS[fmt.layout].specs(fmt.core) | _specs_of_no_layout(fmt)
 
 
 def split_parts(parts: Sequence[Any], formats: Sequence[str]) -> Iterator[tuple[Format, list[Any]]]:
@@ -72,7 +73,7 @@ def part_faults(fmt: Format, parts: dict[str, Tensor]) -> Iterator[str]:
 def fingerprint(part: Tensor) -> int:
     """A hash of a small part's values, which the part keeps until `PackedWeight.copy_` changes them."""
     held = part.__dict__
-    return held.get(_FINGERPRINT) or held.setdefault(_FINGERPRINT, hash(tuple(part.tolist())))
+    return held.get(_FINGERPRINT) or held.setdefault(_FINGERPRINT, hash(tuple(part.flatten().tolist())))
 
 
 def row_runs(fmt: Format) -> Iterator[slice]:
@@ -81,10 +82,14 @@ def row_runs(fmt: Format) -> Iterator[slice]:
     return (slice(start, min(start + step, fmt.N)) for start in range(0, fmt.N, step))
 
 
+def by_column(fmt: Format, by_group: Tensor) -> Tensor:
+    """Scales or zero points in float32, in a shape that broadcasts to their codes'."""
+    by_group = by_group.float()
+    return by_group if fmt.groups == 1 else by_group[..., None].expand(-1, -1, fmt.group_width).flatten(1)[:, : fmt.K]
+
+
 def affine_values(fmt: Format, codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    group = torch.arange(fmt.K, device=codes.device) // fmt.group_width
-    codes = codes.view(torch.float8_e4m3fn) if fmt.grid == "e4m3" else codes
-    return (codes.float() - zero_point.float()[:, group]) * scale.float()[:, group]
+    return family_of(fmt).levels(codes, by_column(fmt, zero_point)).mul_(by_column(fmt, scale))
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,16 +107,19 @@ class PackedWeight:
 
     @staticmethod
     def build(fmt: Format, device: torch.device, affine: Callable[[slice], Affine], **extra: Tensor) -> "PackedWeight":
-        """Packs what `affine` gives for each run of rows. `extra` holds the parts that no layout arranges."""
+        """Packs what `affine` gives for each run of the core's rows. `extra` has the parts that no layout arranges."""
         layout = LAYOUTS[fmt.layout]
-        specs = layout.specs(fmt)
+        specs = layout.specs(fmt.core)
         parts = {name: torch.empty(spec.shape, dtype=spec.dtype, device=device) for name, spec in specs.items()}
         filled = dict.fromkeys(specs, 0)
-        for rows in row_runs(fmt):
-            for name, run in layout.pack(fmt, *(t.to(device) for t in affine(rows))).items():
-                axis = specs[name].row_axis
-                parts[name].narrow(axis, filled[name], run.shape[axis]).copy_(run)
-                filled[name] += run.shape[axis]
+        for rows in row_runs(fmt.core):
+            runs = layout.pack(fmt.core, *(t.to(device) for t in affine(rows)))
+            for name, (_, _, axis) in specs.items():
+                if axis is None:
+                    parts[name].copy_(runs[name])
+                else:
+                    parts[name].narrow(axis, filled[name], runs[name].shape[axis]).copy_(runs[name])
+                    filled[name] += runs[name].shape[axis]
         return PackedWeight(fmt, parts | {name: part.to(device) for name, part in extra.items()}).settled()
 
     @property
@@ -130,8 +138,8 @@ class PackedWeight:
 
     def affine(self, rows: slice | Tensor) -> Affine:
         if isinstance(rows, slice):
-            rows = torch.arange(*rows.indices(self.format.N), device=self.device)
-        return LAYOUTS[self.format.layout].unpack(self.format, self.parts, rows)
+            rows = torch.arange(*rows.indices(self.format.core.N), device=self.device)
+        return LAYOUTS[self.format.layout].unpack(self.format.core, self.parts, rows)
 
     def to(self, device: torch.device, layout: LayoutName | None = None) -> "PackedWeight":
         """The same codes on another device, repacked into its resident layout unless one is named."""
@@ -153,9 +161,10 @@ class PackedWeight:
         self.settled()
 
     def core(self, dtype: torch.dtype) -> Tensor:
-        core = torch.empty(self.format.N, self.format.K, dtype=dtype, device=self.device)
-        for rows in row_runs(self.format):
-            core[rows] = affine_values(self.format, *self.affine(rows))
+        fmt = self.format.core
+        core = torch.empty(fmt.N, fmt.K, dtype=dtype, device=self.device)
+        for rows in row_runs(fmt):
+            core[rows] = affine_values(fmt, *self.affine(rows))
         return core
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -1,26 +1,19 @@
-"""The GPU's resident layout: tiles of 512 bytes, which one warp reads with one 16-byte load per thread.
+"""The GPU's resident layout: tiles of at most 512 bytes, which one warp reads with one or two loads per thread.
 
-    codes       int32 [ceil(N / 16), ceil(K / tile_columns), 8, 16]
+    codes       int32 [ceil(N / 16), ceil(K / tile_columns), 8, 16]    or [..., 32 * bits, 1] below 4 stored bits
     scale       [ceil(N / 16), groups, 16]
-    zero_point  [ceil(N / 16), groups, 16]
+    zero_point  [ceil(N / 16), groups, 16]                             or else the family's `table`
 
-A tile holds 16 rows by `256 / bits` columns, as 8 pairs of rows by 4 cells. A cell is four words and holds
-`64 / bits` neighbouring columns of its two rows, `a` and `b`. Word `t` of a 4-bit cell is
-
-    bit  28      24      20      16      12      8       4       0
-         b[2t+9] a[2t+9] b[2t+1] a[2t+1] b[2t+8] a[2t+8] b[2t]   a[2t]
-
-and word `t` of an 8-bit cell is `b[2t+1] a[2t+1] b[2t] a[2t]`. So one mask leaves two neighbouring columns in the two
-halves of a register, and a word is what one thread holds of a tensor-core operand. A thread that takes a whole cell
-instead meets consecutive inputs, which it can load as vectors. The layout can be cut at any tile along N or K.
-
-A tile of 2-bit or 3-bit codes is the 4-bit tile's 128 words, narrowed to 64 or 96 by `bits.narrow`.
+A tile holds 16 rows by 64 columns (32 at 8 bits), as 8 pairs of rows by 4 cells, whose words the family arranges. A
+thread that takes a whole cell meets consecutive inputs, which it can load as vectors. Where cells have three words, the
+tile's third words come after all the others. The layout can be cut at any tile along N or K.
 """
 
 import torch
 from torch import Tensor
 
-from qcompile.formats.bits import ceil_div, narrow, pack_bits, pad_to, round_up, unpack_bits, widen
+from qcompile.formats.bits import ceil_div, pad_to, round_up
+from qcompile.formats.families import family_of
 from qcompile.formats.format import Format, PartSpec
 
 TILE_ROWS = 16
@@ -30,38 +23,40 @@ def tile_columns(bits: int) -> int:
     return 256 // max(bits, 4)
 
 
+def _planes(fmt: Format) -> list[int]:
+    """The words that a cell has in each."""
+    return {2: [2], 3: [2, 1]}.get(family_of(fmt).stored_bits, [4])
+
+
 def specs(fmt: Format) -> dict[str, PartSpec]:
-    strips, tile = ceil_div(fmt.N, TILE_ROWS), (8, 16) if fmt.bits >= 4 else (32 * fmt.bits, 1)
+    strips, words, table = ceil_div(fmt.N, TILE_ROWS), sum(_planes(fmt)), family_of(fmt).table_spec
+    tile, by_group = (8, 16) if words == 4 else (32 * words, 1), (strips, fmt.groups, TILE_ROWS)
     return {
         "codes": PartSpec((strips, ceil_div(fmt.K, tile_columns(fmt.bits)), *tile), torch.int32),
-        "scale": PartSpec((strips, fmt.groups, TILE_ROWS), fmt.scale_dtype),
-        "zero_point": PartSpec((strips, fmt.groups, TILE_ROWS), fmt.zero_dtype),
-    }
+        "scale": PartSpec(by_group, fmt.scale_dtype),
+    } | ({"zero_point": PartSpec(by_group, fmt.zero_dtype)} if table is None else {"table": table})
 
 
-def pack(fmt: Format, codes: Tensor, scale: Tensor, zero_point: Tensor) -> dict[str, Tensor]:
-    strips = ceil_div(len(codes), TILE_ROWS)
-    codes = pad_to(codes, strips * TILE_ROWS, round_up(fmt.K, tile_columns(fmt.bits)))
-    # (strip, pair, row, cell, eight, word, half) -> (strip, pair, cell, word, half, eight, row)
-    fields = codes.reshape(strips, 8, 2, -1, 8 // fmt.field_bits, 4, 2).permute(0, 1, 3, 5, 6, 4, 2)
-    words = pack_bits(fields.flatten(2), fmt.field_bits).view(torch.int32)
+def pack(fmt: Format, codes: Tensor, scale: Tensor, zero_point: Tensor) -> dict[str, Tensor | None]:
+    strips, family = ceil_div(len(codes), TILE_ROWS), family_of(fmt)
+    cells = family.to_cells(pad_to(codes, strips * TILE_ROWS, round_up(fmt.K, tile_columns(fmt.bits)), family.padding))
+    planes = cells.view(strips, 8, -1, 4, cells.shape[-1]).transpose(1, 2).split(_planes(fmt), -1)
+    tiles = torch.cat([plane.flatten(2) for plane in planes], -1)
 
     def by_strip(values: Tensor) -> Tensor:
         return pad_to(values, strips * TILE_ROWS, fmt.groups).reshape(strips, TILE_ROWS, -1).mT
 
-    tiles = words.view(strips, 8, -1, 16).transpose(1, 2)
-    tiles = tiles if fmt.bits >= 4 else narrow(tiles.flatten(2)[..., None], fmt.bits)
-    return {"codes": tiles, "scale": by_strip(scale), "zero_point": by_strip(zero_point)}
+    tiles = tiles.unflatten(-1, (8, 16) if cells.shape[-1] == 4 else (-1, 1))
+    return {"codes": tiles, "scale": by_strip(scale), "zero_point": by_strip(zero_point), "table": family.table()}
 
 
 def unpack(fmt: Format, parts: dict[str, Tensor], rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     strip, within = rows // TILE_ROWS, rows % TILE_ROWS
-    tiles, place = parts["codes"], strip
-    if fmt.bits < 4:
-        needed, place = strip.unique(return_inverse=True)
-        tiles = widen(tiles[needed], fmt.bits).view(len(needed), -1, 8, 16)
-    fields = unpack_bits(tiles.view(torch.uint8)[place, :, within // 2].flatten(1), fmt.field_bits)
-    # (cell, word, half, eight, row), then this row's fields as (cell, eight, word, half)
-    fields = fields.unflatten(1, (-1, 4, 2, 8 // fmt.field_bits, 2))
-    codes = torch.where((within % 2 == 1).view(-1, 1, 1, 1, 1), fields[..., 1], fields[..., 0]).permute(0, 1, 4, 2, 3)
-    return codes.flatten(1)[:, : fmt.K], parts["scale"][strip, :, within], parts["zero_point"][strip, :, within]
+    pairs, place = (rows // 2).unique(return_inverse=True)
+    planes = parts["codes"].flatten(2).split([32 * words for words in _planes(fmt)], -1)
+    cells = torch.cat([plane.unflatten(-1, (8, 4, -1))[pairs // 8, :, pairs % 8] for plane in planes], -1)
+    codes = family_of(fmt).from_cells(cells.flatten(1, 2))[2 * place + rows % 2, : fmt.K]
+    scale = parts["scale"][strip, :, within]
+    if "zero_point" not in parts:
+        return codes, scale, torch.zeros_like(scale, dtype=torch.uint8)
+    return codes, scale, parts["zero_point"][strip, :, within]

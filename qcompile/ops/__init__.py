@@ -10,6 +10,7 @@ from qcompile.ops.dequantize import dequantize
 from qcompile.ops.embedding import embedding
 from qcompile.ops.fused_linear import fused_linear
 from qcompile.ops.gradient import borrow_gradient
+from qcompile.ops.hadamard import hadamard
 from qcompile.ops.linear import linear
 
-__all__ = ["add_norm", "attention", "borrow_gradient", "dequantize", "embedding", "fused_linear", "linear"]
+__all__ = ["add_norm", "attention", "borrow_gradient", "dequantize", "embedding", "fused_linear", "hadamard", "linear"]

@@ -1,7 +1,7 @@
 """`fused_linear(x, parts, formats, biases, ...)`: a norm, up to four linears that read it, and an epilogue.
 
 The keyword arguments are the fields of `Norm` and `Epilogue`. It gives one output for each weight, or a single one
-when there is an epilogue. `biases` is empty, or has one for each weight. The weights' column scales must be equal,
+when there is an epilogue. `biases` is empty, or has one for each weight. The weights' input transforms must be equal,
 which the plan sees to.
 """
 
@@ -42,8 +42,10 @@ def _fits_kernel(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Ep
     fmt, widths = layers[0].format, epilogue.widths(layers)
     if fmt.layout != "tiled" or fusion_fault([layer.format for layer in layers]):
         return False
-    if epilogue.gate is not None and len(layers) == 1 and widths[0] % TILE_ROWS:
-        return False  # the halves would share a strip
+    if epilogue.gate is not None and len(layers) == 1 and (widths[0] % TILE_ROWS or fmt.output_rotation):
+        return False  # the halves would share a strip, or a rotation
+    if epilogue.gate is not None and len({layer.format for layer in layers}) > 1:
+        return False
     if (residual := epilogue.residual) is not None:
         wanted = (*x.shape[:-1], widths[0]), x.dtype, x.device
         if (residual.shape, residual.dtype, residual.device) != wanted:
@@ -82,10 +84,10 @@ def _choose(x: Tensor, *weights: Any, **settings: Any) -> list[Tensor]:
             check_input(x, layer.format, layer.parts[0], layer.bias)
         return _kernel(x, *weights, **settings)
     x = x if norm is None else norm.apply(x)
-    if all(layer.columns is not None and transforms.fit_fused_kernels(layer.format) for layer in layers):
+    if all(layer.columns is not None and transforms.only_scale_columns(layer.format) for layer in layers):
         # Out here, the compiler fuses the product with the norm.
         x = transforms.scale_columns(x, layers[0].columns, layers[0].format.mixed)
-        layers = [layer.unscaled() for layer in layers]
+        layers = [layer.core for layer in layers]
     return epilogue.apply([linear(x, layer.parts, layer.format.text, layer.bias) for layer in layers])
 
 

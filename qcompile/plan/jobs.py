@@ -25,10 +25,16 @@ class Job:
     transposed: bool
     columns: Columns
     group: object  # equal for linears that read one input; None for a table
+    is_activated: bool  # whether its outputs go through an activation, one by one
 
     @property
     def name(self) -> str:
         return self.slots[0].names[0]
+
+    @property
+    def couples_rows(self) -> bool:
+        """Whether one output's error could make up for another's, by enough to be worth the moments."""
+        return self.format.bits <= 4 and not self.is_activated and not self.format.output_rotation
 
     @property
     def floats(self) -> Tensor:
@@ -55,11 +61,14 @@ def jobs_of(recipes: Mapping[Slot, Recipe]) -> list[Job]:
     jobs: dict[object, Job] = {}
     columns: dict[object, Columns] = {}
     group_of = functools.cache(lambda source: source and object())
+    activated = {weight for recipe in recipes.values() if recipe.source for weight in recipe.source.others}
     for slot, recipe in recipes.items():
         scales = recipe.columns_key
         if scales not in columns:
             columns[scales] = recipe.columns()
-        job = Job([], recipe.format, recipe.transposed, columns[scales], group_of(recipe.source))
+        job = Job(
+            [], recipe.format, recipe.transposed, columns[scales], group_of(recipe.source), recipe.weight in activated
+        )
         key = view_key(recipe.weight.tensor), recipe.format, recipe.transposed, scales
         jobs.setdefault(key, job).slots.append(slot)
     return list(jobs.values())

@@ -42,7 +42,7 @@ class Recipe:
 
     def in_format(self, fmt: Format) -> "Recipe":
         """With column scales if the input is known and the format gains from them."""
-        if self.source is None:
+        if self.source is None or fmt.input_rotation:  # A rotation has them always, for its signs.
             return replace(self, format=fmt)
         gains = fmt.bits <= 4 or fmt.grid in ("symmetric", "e4m3")
         scaled = gains and self.source.estimate is not None
