@@ -1,4 +1,4 @@
-"""Instructions on int32 words that Triton lacks. With `F.ptx` each is one instruction, and otherwise plain arithmetic."""
+"""Instructions on int32 words that Triton lacks. Without `F.ptx` they are spelled out in plain arithmetic."""
 
 import triton
 import triton.language as tl

@@ -30,7 +30,7 @@ def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> 
     if x.numel() == 0:
         return x.new_empty(shape)
     rows, layer = x.reshape(-1, fmt.K), Layer(fmt, parts, bias)
-    if fmt.layout == "tiled" and fmt.column_scaled and transforms.fit_fused_kernels(fmt):
+    if fmt.layout == "tiled" and transforms.specs(fmt) and transforms.fit_fused_kernels(fmt):
         return fused_linear(x, [layer], None, Epilogue())[0]
     if transforms.only_scale_columns(fmt):
         rows = transforms.scale_columns(rows, layer.columns, fmt.mixed)

@@ -1,7 +1,7 @@
 """Norms and epilogues in float32: as functions that other kernels call, and as kernels for where none does.
 
-    norm_kernel       y[m] = norm(x[m]) * columns + residual        one block to a row
-    epilogue_kernel   y = activation(y) * other + residual          in place
+    norm_kernel       y[m] = norm(x[m])[order] * columns + residual    one block to a row
+    epilogue_kernel   y = activation(y) * other + residual             in place
 
 The functions name no layout, so Gluon kernels call them too.
 """
@@ -65,8 +65,9 @@ def activate(y: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def norm_kernel(Y: tl.tensor, X: tl.tensor, Gain: tl.tensor, Shift: tl.tensor, Columns: tl.tensor, Residual: tl.tensor,
-                eps: tl.float32, K: tl.constexpr, KIND: tl.constexpr, PLUS_ONE: tl.constexpr, BLOCK: tl.constexpr,
-                CHAINED: tl.constexpr) -> None:  # fmt: skip
+                Order: tl.tensor, eps: tl.float32, K: tl.constexpr, KIND: tl.constexpr, PLUS_ONE: tl.constexpr,
+                BLOCK: tl.constexpr, CHAINED: tl.constexpr) -> None:  # fmt: skip
+    """With an order, there are no column scales."""
     chain.release(CHAINED)
     k = tl.arange(0, BLOCK)
     at = tl.program_id(0).to(tl.int64) * K + k
@@ -74,13 +75,14 @@ def norm_kernel(Y: tl.tensor, X: tl.tensor, Gain: tl.tensor, Shift: tl.tensor, C
         chain.prefetch(Gain, tl.where(tl.program_id(0) == 0, K, 0))
     if CHAINED and Columns is not None:
         chain.prefetch(Columns, tl.where(tl.program_id(0) == 0, K, 0))
+    source = k if Order is None else tl.load(Order + k, mask=k < K, other=0)
     chain.wait(CHAINED)
-    x = tl.load(X + at, mask=k < K, other=0.0).to(tl.float32)
+    x = tl.load(X + tl.program_id(0).to(tl.int64) * K + source, mask=k < K, other=0.0).to(tl.float32)
     residual = 0.0 if Residual is None else tl.load(Residual + at, mask=k < K).to(tl.float32)
     if KIND is not None:
         mean, factor = statistics(x, k < K, eps, K, KIND)
         x = (x - mean) * factor
-    tl.store(Y + at, amplify(x, Gain, Shift, Columns, k, k < K, PLUS_ONE) + residual, mask=k < K)
+    tl.store(Y + at, amplify(x, Gain, Shift, Columns, source, k < K, PLUS_ONE) + residual, mask=k < K)
 
 
 @triton.jit

@@ -31,7 +31,11 @@ def fusion_fault(formats: Sequence[Format]) -> str | None:
         return "a weight has transforms"
     if len({replace(fmt.core, N=1) for fmt in formats}) > 1:
         return f"their formats differ ({', '.join(fmt.label for fmt in formats)})"
-    return COLUMNS_DIFFER if len({(fmt.column_scaled, fmt.mixed, fmt.input_rotation) for fmt in formats}) > 1 else None
+    return (
+        COLUMNS_DIFFER
+        if len({(fmt.permuted, fmt.column_scaled, fmt.mixed, fmt.input_rotation) for fmt in formats}) > 1
+        else None
+    )
 
 
 class Layer(NamedTuple):

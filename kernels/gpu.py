@@ -35,7 +35,7 @@ WIDEST_ROUNDING = 2**16  # a block holds a whole row, and sums of int8 products 
 
 def regime(card: Card, x: Tensor, fmt: Format, N: int) -> Regime:
     """Only "8-bit" multiplies rounded inputs as codes. The others take their values, which comes to the same."""
-    M, is_fp8 = len(x), fmt.grid == "e4m3"
+    M, is_fp8 = len(x), fmt.is_e4m3
     if card.capability >= 80:
         if not is_fp8 and (M <= FEW_ROWS or takes_two_sets(M, N, Shape.of(fmt), x.itemsize)):
             return "few rows"
@@ -136,6 +136,14 @@ def _products(
     return ys[: len(widths)]
 
 
+def _permuted(x: Tensor, norm: Norm | None, order: Tensor) -> Tensor:
+    if x.shape[1] > WIDEST_NORM:  # so there is no norm
+        return x[:, order]
+    y = x.new_empty(x.shape)
+    norm_launch(card_of(x.device), y, x, norm, None, None, order).run()
+    return y
+
+
 def _rotated_products(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Epilogue) -> list[Tensor]:
     """Three launches: the norm goes with the input's rotation, and the epilogue with the outputs'."""
     card, layers = card_of(x.device), layers[::-1] if epilogue.gate else layers
@@ -150,6 +158,8 @@ def _rotated_products(x: Tensor, layers: list[Layer], norm: Norm | None, epilogu
 def fused_linear(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Epilogue) -> list[Tensor]:
     if layers[0].format.input_rotation:
         return _rotated_products(x, layers, norm, epilogue)
+    if layers[0].format.permuted:
+        x, norm = _permuted(x, norm, layers[0].part("permutation")), None
     return _products(x, [layer.core for layer in layers], norm, layers[0].columns, layers[0].format.mixed, epilogue)
 
 

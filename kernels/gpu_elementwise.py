@@ -34,10 +34,12 @@ def _row_launch(card: Card, kernel: object, x: Tensor, *arguments: object) -> La
 
 
 def norm_launch(
-    card: Card, y: Tensor, x: Tensor, norm: Norm | None, residual: Tensor | None, columns: Tensor | None
-) -> Launch:
+    card: Card, y: Tensor, x: Tensor, norm: Norm | None, residual: Tensor | None, columns: Tensor | None,
+    order: Tensor | None = None,
+) -> Launch:  # fmt: skip
     kind, eps, gain, shift, plus_one = norm or (None, 0.0, None, None, False)
-    return _row_launch(card, norm_kernel, x, y, x, gain, shift, columns, residual, eps, x.shape[1], kind, plus_one)
+    tensors = (y, x, gain, shift, columns, residual, order)
+    return _row_launch(card, norm_kernel, x, *tensors, eps, x.shape[1], kind, plus_one)
 
 
 def round_rows_launch(

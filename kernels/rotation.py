@@ -3,8 +3,8 @@
     y[m] = epilogue(rotate(norm(x[m]) * columns) * scale * row_scale + bias)
 
 A row is taken as a matrix `X[A, B]`, and becomes `kron(factor, H).T @ X @ H` on tensor cores. A block makes some rows
-of that, for one output and a few `m`. It is bound by latency at a few rows, and by bytes at many. `J` is a `RotationJob`, and each
-of its `tiles` a `RotationTile`.
+of that, for one output and a few `m`. It is bound by latency at a few rows, and by bytes at many. `J` is a
+`RotationJob`, and `T` one of its tiles.
 """
 
 import triton
@@ -19,7 +19,7 @@ def _signs(i: tl.tensor, j: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     """Entries of the Sylvester-Hadamard matrix."""
     common = i & j & ORDER - 1
     for level in tl.static_range(3, -1, -1):
-        if ORDER > 2**2**level:
+        if 2**2**level < ORDER:
             common ^= common >> 2**level
     return (common << 31 | 0x3F800000).to(tl.float32, bitcast=True)
 
@@ -49,7 +49,7 @@ def _rotated(X: tl.tensor, Factor: tl.tensor, made: tl.tensor, left: tl.tensor, 
         if J.norm is not None or Columns is not None:
             x = amplify((x.to(tl.float32) - norm[0]) * norm[1], Gain, Shift, Columns, k, inside, J.plus_one)
             x = tl.where(inside, x, 0.0).to(right.dtype)
-        part = left if T.A <= T.chunk else _left(Factor, made, start + read, T, J).to(right.dtype)
+        part = left if T.chunk >= T.A else _left(Factor, made, start + read, T, J).to(right.dtype)
         total = tl.dot(part, x, total, input_precision="tf32x3")
     total = (total * (T.A // T.order * T.B) ** -0.5).to(right.dtype)
     return tl.dot(total, right, input_precision="tf32x3")

@@ -38,8 +38,8 @@ class Decoding(NamedTuple):
     def of(fmt: Format, ptx: bool = True) -> "Decoding":
         family, centre = family_of(fmt), 7.5 + fmt.residual * (8 if fmt.bits == 3 else 7.5)
         decodes = family.stored_bits < 4 or family.name == "lattice"
-        sizes = fmt.field_bits, family.stored_bits
-        return Decoding(family.name, fmt.grid, *sizes, decodes, bool(family.table_spec), fmt.residual, centre, ptx)
+        sizes, grid = (fmt.field_bits, family.stored_bits), "e4m3" if fmt.is_e4m3 else fmt.grid
+        return Decoding(family.name, grid, *sizes, decodes, bool(family.table_spec), fmt.residual, centre, ptx)
 
 
 class Shape(NamedTuple):

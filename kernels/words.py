@@ -1,4 +1,4 @@
-"""Every family's cells as the 4-bit words that the kernels read. The functions name no layout, so all kernels call them.
+"""Every family's cells as the 4-bit words that kernels read. The functions name no layout, so all kernels call them.
 
 A decode function gives one or two *terms* `t`, each the four words of an affine cell. Before its scale, a weight is
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from torch.fx import Node
 
 from qcompile import ops
+from qcompile.formats.transforms import input_parts
 from qcompile.kernels.fusion import COLUMNS_DIFFER
 from qcompile.passes.linears import Linears, decide, find_linears, rebuild
 from qcompile.passes.matching import first, obstacle
@@ -35,7 +36,7 @@ def _refusal(program: Program, members: list[Linears]) -> str | None:
     if any(bias > merged.node for bias in merged.biases):
         return "a bias is computed after the first linear"
     recipes = program.recipes_by_codes()
-    scaled = [parts[0] for fmt, parts in merged.weights if fmt.column_scaled]
+    scaled = [parts[0] for fmt, parts in merged.weights if input_parts(fmt)]
     agree = len({recipes[codes].columns_key if codes in recipes else codes for codes in scaled}) <= 1
     return obstacle(merged.outputs) or merged.fault or (None if agree else COLUMNS_DIFFER)
 

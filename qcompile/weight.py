@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from qcompile import ops
 from qcompile.formats import transforms
-from qcompile.formats.format import FLOAT_DTYPES, Format, dtype_name
+from qcompile.formats.format import FLOAT_DTYPES, SCHEMES, Format, dtype_name
 from qcompile.formats.packed import PackedWeight, fingerprint, part_specs
 from qcompile.quantizers.columns import Columns
 from qcompile.quantizers.rounding import check_finite, round_to_nearest
@@ -228,8 +228,8 @@ def _copy(weight: QuantizedWeight, source: Tensor, non_blocking: bool = False) -
         packed = source.packed.to(weight.device, fmt.layout)
         if packed.format != fmt or source.transposed != weight.transposed:
             raise RuntimeError(f"cannot copy {source!r} into {weight!r}: their formats differ")
-    elif not transforms.fit_fused_kernels(fmt):
-        raise RuntimeError(f"cannot copy floats into {weight!r}: its transforms belong to its present values")
+    elif fmt.permuted or fmt.scheme not in SCHEMES or not transforms.fit_fused_kernels(fmt):
+        raise RuntimeError(f"cannot copy floats into {weight!r}: its format belongs to its present values")
     else:
         kept = Columns(weight.packed.parts.get("column_scale"))  # since other weights may share them
         columns = getattr(source, COLUMNS, kept) if fmt.column_scaled else kept

@@ -130,7 +130,7 @@ def random_weight(fmt: Format, device=DEVICE) -> PackedWeight:
     scale = ((torch.rand(core.N, core.groups) + 0.5) / top).to(fmt.scale_dtype)
     zero_point = (torch.rand(core.N, core.groups) * top).to(fmt.zero_dtype)
     extra = {}
-    if fmt.grid == "e4m3":
+    if fmt.is_e4m3:
         codes, zero_point = torch.where(codes % 128 == 127, 0, codes), zero_point * 0  # those two are NaN
     elif fmt.is_plain_bytes:
         zero_point.fill_(128)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from qcompile.formats.format import Format
 from qcompile.kernels import gpu
 from qcompile.kernels.fusion import Norm
 from qcompile.kernels.launch import card_of
@@ -54,9 +55,21 @@ def test_column_scales_are_applied_with_any_norm(scheme, kind, rows):
         check_fused(randn(rows, 208, dtype=dtype), [fmt] * 2, norm=kind and Norm(kind, 1e-5, randn(208, dtype=dtype)))
 
 
+@pytest.mark.parametrize("rows", [1, 19])
+@pytest.mark.parametrize(
+    "fmt",
+    [Format(4, 48, 208, 32, "tiled", permuted=True), Format(8, 48, 208, 128, "tiled", torch.float32, grid="float8")],
+    ids=["act-order", "block fp8"],
+)
+def test_formats_from_checkpoints_are_fused_too(fmt, rows):
+    for dtype in KERNEL_DTYPES:
+        norm = Norm("layer", 1e-5, randn(208, dtype=dtype), randn(208, dtype=dtype))
+        check_fused(randn(rows, 208, dtype=dtype), [fmt] * 2, True, norm, "silu", 0)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("rows", [3, 9, 17, 33, 64, 129, 700, 2200])
+@pytest.mark.parametrize("rows", [1, 3, 9, 17, 33, 64, 129, 700, 2200])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_regime_matches_the_reference_again_and_again(scheme, rows, seed):
     check_drawn(scheme, rows, seed, [47, 520, 1024, 4100], [40, 1000, 2048, 3080, 4096, 4097])

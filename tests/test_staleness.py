@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import itertools
 
@@ -57,6 +58,10 @@ def test_an_edit_reaches_the_next_call(edit):
     assert_follows(mlp(128, 128), edit)
 
 
+def on_lists(op, *given):
+    op(*([each] if torch.is_tensor(each) else each for each in given))
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_every_in_place_op_that_changes_a_weight_trips_its_wire():
     tripwire.watch_list_writes()
@@ -67,7 +72,7 @@ def test_every_in_place_op_that_changes_a_weight_trips_its_wire():
     methods = [name for name in dir(torch.Tensor) if name.endswith("_") and not name.startswith(not_writes)]
     calls = {name: getattr(torch.Tensor, name) for name in methods}
     for name in (name for name in dir(torch) if name.startswith("_foreach_") and name.endswith("_")):
-        calls[name] = lambda *given, op=getattr(torch, name): op(*([x] if torch.is_tensor(x) else x for x in given))
+        calls[name] = functools.partial(on_lists, getattr(torch, name))
     changed = set()
     for (name, call), given in itertools.product(calls.items(), patterns):
         weight = other.T.contiguous()

@@ -19,6 +19,7 @@ from qcompile.backend import cpu_graphs, frames
 from qcompile.backend.binder import Binder, Binding, verdict
 from qcompile.backend.decode_steps import Replayer, is_nearly_all_fused, makes_a_cache, written_or_returned
 from qcompile.backend.retrace import retrace
+from qcompile.formats.transforms import input_parts
 from qcompile.options import Options
 from qcompile.plan import Program
 from qcompile.plan.execution import packed_operands
@@ -86,10 +87,10 @@ def _vectors_to_copy(program: Program) -> list[Node]:
 
 
 def _merged(program: Program) -> list[list[Recipe]]:
-    """The groups of packed weights that are taken to have the same column scales."""
+    """The groups of packed weights that are taken to have the same input transforms."""
     recipes = program.recipes_by_codes()
     groups = (
-        [recipes[parts[0]] for fmt, parts in packed_operands(node) if fmt.column_scaled and parts[0] in recipes]
+        [recipes[parts[0]] for fmt, parts in packed_operands(node) if input_parts(fmt) and parts[0] in recipes]
         for node in program.calls(ops.fused_linear)
     )
     return [group for group in groups if len(group) > 1 and isinstance(group[0].weight.tensor, QuantizedWeight)]

@@ -13,7 +13,7 @@ The table loses nothing of bfloat16 scales and integer zero points. Other kinds 
 which keeps the offset small, and so its rounding error too.
 
 Codes that are multiplied as they are need none of this. They are int8 `[N, K padded]`, less their zero point.
-torch has no kernel for the other families, which keep the canonical layout.
+torch has no kernel for the other families or for float8, which keep the canonical layout.
 """
 
 import functools
@@ -40,7 +40,7 @@ def block_width(fmt: Format) -> int:
 
 
 def is_canonical(fmt: Format) -> bool:
-    return family_of(fmt).name != "affine"
+    return family_of(fmt).name != "affine" or fmt.grid == "float8"
 
 
 def _table_is_exact(fmt: Format) -> bool:

@@ -5,7 +5,8 @@ A weight `W` has `N` outputs and `K` inputs. Its core is a matrix of codes. On t
     C[n, k] = (code[n, k] - zero_point[n, k // group_size]) * scale[n, k // group_size]
 
 and `transforms.py` says how the optional transforms on either side make `W` of `C`. The grids "sparse", "e8p", "nf4",
-"fp4" and "e2m1" read their codes as `families/` says, and scale them in the same way.
+"fp4" and "e2m1" read their codes as `families/` says, and scale them in the same way. So does "float8", whose codes
+are e4m3 numbers.
 
 The other grids restrict the affine one so that tensor cores can multiply it in 8 bits. Such a weight rounds its inputs
 too, as `inputs.py` says.
@@ -26,7 +27,7 @@ import torch
 from qcompile.formats.bits import ceil_div, round_up
 
 LayoutName = Literal["canonical", "tiled", "cpu"]
-Grid = Literal["affine", "symmetric", "global", "e4m3", "stepped", "sparse", "e8p", "nf4", "fp4", "e2m1"]
+Grid = Literal["affine", "symmetric", "global", "e4m3", "stepped", "float8", "sparse", "e8p", "nf4", "fp4", "e2m1"]
 
 SCHEMES: dict[str, tuple[int, Grid]] = {
     "int4": (4, "affine"),
@@ -45,6 +46,7 @@ SCHEMES: dict[str, tuple[int, Grid]] = {
     "e8p3": (3, "e8p"),
     "e8p4": (4, "e8p"),
 }
+CODINGS: dict[str, tuple[int, Grid]] = SCHEMES | {"fp8-weights": (8, "float8")}  # the last comes only from checkpoints
 PLAIN_BYTES = ("w8a8", "w8a8-global", "fp8")
 RESIDUALS = {"e8p": 0.0, "e8p3": 1 / 2.04, "e8p4": 1 / 3.45}  # QuIP#'s
 PER_ROW_SCHEMES = (*PLAIN_BYTES, *RESIDUALS)
@@ -106,13 +108,15 @@ class Format:
             check_group_size(self.group_size)
         if self.bits not in (2, 3, 4, 8):
             raise ValueError(f"codes have 2, 3, 4 or 8 bits; got {self.bits}")
-        if (self.bits, self.grid) not in SCHEMES.values():
+        if (self.bits, self.grid) not in CODINGS.values():
             raise ValueError(f"no scheme has {self.bits}-bit codes on the grid {self.grid!r}")
         if self.scheme in PER_ROW_SCHEMES and self.group_size != PER_ROW:
             raise ValueError(f"{self.scheme} has one scale to a row, so its group_size is -1; got {self.group_size}")
         scales = torch.float32 if self.is_plain_bytes else torch.bfloat16
         if self.input_dtype and (self.scale_dtype, self.zero_dtype) != (scales, torch.uint8):
             raise ValueError(f"{self.scheme} has {dtype_name(scales)} scales and uint8 zero points")
+        if self.grid == "float8" and (self.scale_dtype, self.zero_dtype) != (torch.float32, torch.uint8):
+            raise ValueError(f"{self.scheme} has float32 scales and uint8 zero points")
         if self.N < 1 or self.K < 1:
             raise ValueError(f"a weight needs at least one row and one column; got {self.N} x {self.K}")
         if self.scale_dtype not in FLOAT_DTYPES:
@@ -138,12 +142,16 @@ class Format:
 
     @functools.cached_property
     def scheme(self) -> str:
-        return next(name for name, coding in SCHEMES.items() if coding == (self.bits, self.grid))
+        return next(name for name, coding in CODINGS.items() if coding == (self.bits, self.grid))
 
     @property
     def field_bits(self) -> int:
         """Of a code as kernels decode it. Narrower ones are widened as they are read."""
         return max(self.bits, 4)
+
+    @property
+    def is_e4m3(self) -> bool:
+        return self.grid in ("e4m3", "float8")
 
     @property
     def is_plain_bytes(self) -> bool:

@@ -48,7 +48,8 @@ def rotate_both_sides(fmt: Format) -> bool:
 
 
 def fit_fused_kernels(fmt: Format) -> bool:
-    return only_scale_columns(fmt) or rotate_both_sides(fmt)
+    only_permute = list(specs(fmt)) == ["permutation"]
+    return only_scale_columns(fmt) or only_permute or rotate_both_sides(fmt)
 
 
 def has_output_transform(fmt: Format) -> bool:

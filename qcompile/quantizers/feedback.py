@@ -97,7 +97,7 @@ def _round_blocks(wanted: Tensor, quantizer: Quantizer, scale: Tensor, carried: 
 
 
 def _with_feedback(core: Tensor, nearest: PackedWeight, columns: Turns, outputs: OutputMoments | None) -> PackedWeight:
-    """`core` is `[K, N]`, in the columns' order. Each pass is a block behind the one before, so that all run at once."""
+    """`core` is `[K, N]`, in the columns' order. Each pass is a block behind the last, so that all run at once."""
     fmt, kind, (_, scale, zero) = nearest.format, quantizer_of(nearest.format), nearest.affine(slice(None))
     (rows, across), size = _row_turns(outputs, scale), kind.run if kind.run > kind.width else BLOCK
     passes, bands, height = rows.shape

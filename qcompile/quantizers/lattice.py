@@ -17,7 +17,7 @@ from qcompile.formats.format import Format
 from qcompile.formats.packed import Affine
 from qcompile.quantizers import affine
 
-SCALES = {2: 0.965, 3: 1.02, 4: 1.11}  # by bits: the least error on a unit Gaussian
+SCALES = {2: 0.965, 3: 1.02, 4: 1.08}  # by bits: the least error on a unit Gaussian
 
 
 class _Candidates(NamedTuple):

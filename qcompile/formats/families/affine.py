@@ -48,7 +48,7 @@ class Affine:
 
     def levels(self, codes: Tensor, zero_point: Tensor) -> Tensor:
         """The float32 values before their scales. `zero_point` broadcasts to the codes."""
-        return (codes.view(torch.float8_e4m3fn) if self.format.grid == "e4m3" else codes).float() - zero_point
+        return (codes.view(torch.float8_e4m3fn) if self.format.is_e4m3 else codes).float() - zero_point
 
     def stream_levels(self, stream: Tensor, zero_point: Tensor) -> Tensor:
         return self.levels(self.from_stream(stream), zero_point)
