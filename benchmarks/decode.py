@@ -18,6 +18,8 @@ HEADLINE_JOBS = [
     Job(HEADLINE, "qcompile int4", (Case("reduce-overhead loop"),)),
     Job(HEADLINE, "qcompile int8", (OURS,)),
     Job(HEADLINE, "bfloat16", (BEST,)),
+    Job(HEADLINE, "qcompile GPTQ", (OURS,)),
+    Job(HEADLINE, "qcompile GPTQ, act-order", (OURS,)),
 ]
 
 

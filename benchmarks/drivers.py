@@ -1,11 +1,14 @@
 """The ways to run a model that the benchmarks compare. Each gives a function that takes a number of steps."""
 
 import gc
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from loading import write_gptq
 from shapes import MODELS
 from timing import capture
 from torch import Tensor
@@ -19,6 +22,11 @@ ROOM = 384  # in a static cache, after the prompt
 def build(name: str, weights: str, layers: int | None = None) -> Any:
     """An unmodified transformers model with random weights, quantized as `weights` says."""
     torch.manual_seed(0)
+    if weights.startswith("qcompile GPTQ"):
+        with tempfile.TemporaryDirectory() as directory:
+            write_gptq(Path(directory), name, "act-order" in weights)
+            tables = {"*embed_tokens": {"scheme": "int8"}, "lm_head": {"scheme": "int8"}}  # as by default
+            return qcompile.load(directory, device="cuda", overrides=tables)
     sizes = MODELS[name] | ({"num_hidden_layers": layers} if layers else {})
     with torch.device("cuda"):
         config = transformers.AutoConfig.for_model(**sizes)

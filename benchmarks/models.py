@@ -106,7 +106,7 @@ def run_together(wave: list[Job]) -> list[dict[str, Any]]:
         for row in own.recv():
             share, first = row.get("share_of_bandwidth"), row["first_call_seconds"]
             print(
-                f"{row['model']:13}{row['weights']:15}{row['driver']:28}{row['batch']:2} x {row['prompt']:<5}"
+                f"{row['model']:13}{row['weights']:25}{row['driver']:28}{row['batch']:2} x {row['prompt']:<5}"
                 f"{row['tokens_per_second']:7.0f} tokens/s  {row['held_bytes'] / 1e9:5.2f} GB",
                 f"  first call {first:3.0f} s" if first else "",
                 f"  {share:.0%} of the read bandwidth" if share else "",

@@ -22,6 +22,8 @@ def _above(count: tl.tensor) -> tl.tensor:
 def affine(codes: tl.tensor, scale: tl.tensor, zero: tl.tensor, F: tl.constexpr) -> tl.tensor:
     if F.grid == "e4m3":  # With its fields moved to a float32's, it is 2**120 too small.
         values = (codes << 24 >> 4 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
+        if not zero.dtype.is_int():  # An integer zero point is 0 here.
+            values -= zero.to(tl.float32)
     elif zero.dtype.is_int():
         values = _above(codes) - _above(zero)
     else:

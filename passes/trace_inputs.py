@@ -86,7 +86,7 @@ def _vector(program: Program, node: Node | None) -> Weight | None:
 def _source(program: Program, x: Node, readers: list[Recipe]) -> Source:
     weights, norm = tuple(reader.weight for reader in readers), find_any_norm(x)
     producers = [] if norm else _producers(program, x)
-    if not norm and not producers:
+    if program.options.saved_as or (not norm and not producers):
         return Source(weights)
     if len(earlier := {_origin(first(producer.linear)) for producer in producers}) == 1:
         norm = find_any_norm(*earlier)

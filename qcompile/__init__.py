@@ -1,6 +1,11 @@
 """qcompile: `torch.compile(model, backend="qcompile")` runs an unmodified model on fused quantized kernels."""
 
 from qcompile.api import capture, dequantize, explain, generate, quantize, rewrite
+from qcompile.checkpoints import hook
+from qcompile.checkpoints.files import CheckpointError
+from qcompile.checkpoints.loading import load
+from qcompile.checkpoints.readers import weight_from_tensors
+from qcompile.checkpoints.saving import save
 from qcompile.comparison import Comparison, compare
 from qcompile.formats.families.lattice import e8p_codebook
 from qcompile.ops.hadamard import hadamard_transform
@@ -10,6 +15,7 @@ from qcompile.quantizers.absmax import quantize_global, quantize_global_transpos
 from qcompile.weight import QuantizedWeight
 
 __all__ = [
+    "CheckpointError",
     "Comparison",
     "InvalidExecutionPlan",
     "QuantizedWeight",
@@ -21,8 +27,13 @@ __all__ = [
     "explain",
     "generate",
     "hadamard_transform",
+    "load",
     "quantize",
     "quantize_global",
     "quantize_global_transpose",
     "rewrite",
+    "save",
+    "weight_from_tensors",
 ]
+
+hook.install()

@@ -5,19 +5,21 @@ import gc
 import math
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from qcompile import passes
+from qcompile import passes, planning
 from qcompile.backend import capture as front_ends
 from qcompile.backend import frames
 from qcompile.calibration import budget, samples
 from qcompile.calibration.sequential import calibrate
+from qcompile.formats.packed import PackedWeight
 from qcompile.options import Options
 from qcompile.plan import Program
 from qcompile.plan.diff import listing
-from qcompile.plan.inventory import LEFT_FLOAT, Slot, take_inventory
+from qcompile.plan.inventory import LEFT_FLOAT, Slot
 from qcompile.plan.jobs import Job, jobs_of
 from qcompile.plan.report import Report, build_report
 from qcompile.progress import progress
@@ -28,14 +30,11 @@ from qcompile.weight import QuantizedWeight, is_quantized
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _watch(model: nn.Module, examples: list[front_ends.Call], options: Options) -> list[Program]:
-    inventory = take_inventory({"": model})
-    return [front_ends.watch(model, call, inventory, options) for call in examples]
-
-
 def _check_bits(bits: object, options: dict[str, Any]) -> None:
     if isinstance(bits, bool) or not isinstance(bits, int | float) or not 0 < bits < math.inf:
         raise ValueError(f"bits must be a positive number, such as 3.5; got {bits!r}")
+    if options.get("saved_as") is not None:
+        raise ValueError(f"bits chooses formats that {options['saved_as']} cannot express")
     if options.get("scheme") is not None:
         raise ValueError("bits chooses each weight's scheme, so it takes no scheme; fix some with overrides instead")
 
@@ -50,7 +49,7 @@ def _plan(
     is_self = isinstance(calibration, str) and calibration == "self"  # slow, so it waits for the other checks
     given = [] if calibration is None or is_self else samples.samples(model, calibration)
     examples = given[:1] if example is None and given else front_ends.calls(model, example)
-    programs = _watch(model, examples, parsed)
+    programs = planning.watch(model, examples, parsed)
     passes.plan_weights(*programs)
     allowed = None if bits is None else budget.check_budget(programs[0], bits)
     given = samples.samples(model, calibration) if is_self else given
@@ -58,7 +57,10 @@ def _plan(
         probes = given or (samples.own_texts(model, 8, 128) if samples.writes_text(model) else examples)
         budget.allocate(model, programs[0], allowed, probes[:16])
     passes.follow_recipes(*programs)
-    return jobs_of(programs[0].recipes), programs[0].left, Reloader.of(programs[0].recipes), given
+    recipes = {
+        slot: each for slot, each in programs[0].recipes.items() if not isinstance(each.weight.tensor, QuantizedWeight)
+    }
+    return jobs_of(recipes), programs[0].left, Reloader.of(recipes), given
 
 
 def quantize(
@@ -66,20 +68,50 @@ def quantize(
 ) -> Model:
     """Swaps the model's weights for quantized ones in place, freeing each one's floats in turn. Returns the model.
 
-    `calibration` is a list of texts or of example inputs, or "self". `bits` is an average size to meet.
+    `calibration` is a list of texts or of example inputs, or "self". `bits` is an average size to meet. A model on
+    the meta device gets placeholders, which `load_state_dict` fills.
     """
     inner = frames.unwrap(model)
     if is_quantized(inner):
         raise ValueError("the model is already quantized; quantize the float model, or qcompile.dequantize(model)")
-    jobs, left, reloader, given = _plan(inner, example, calibration, bits, options)
+    if any(parameter.is_meta for parameter in inner.parameters()):
+        if calibration is not None or bits is not None:
+            raise ValueError("calibration and bits need the weights' values, and this model is on the meta device")
+        _make_placeholders(inner, example, Options.parse(options))
+    else:
+        quantize_floats(inner, example, calibration=calibration, bits=bits, **options)
+    return model
+
+
+def quantize_floats(
+    model: nn.Module, example: object, *, calibration: object = None, bits: float | None = None, **options: Any
+) -> None:
+    """`quantize`, for a model of which some may be quantized already."""
+    jobs, left, reloader, given = _plan(model, example, calibration, bits, options)
     gc.collect()  # the graphs hold the floats, in cycles
-    calibrated = calibrate(inner, jobs, given) if given else {}
+    calibrated = calibrate(model, jobs, given) if given else {}
     for job in progress(jobs, "quantizing", "weight"):
         job.fill(calibrated.pop(job).to(job.floats.device) if job in calibrated else job.pack())
+        for slot in job.slots:
+            slot.leave_float(None)
     for slot, reason in left.items():
-        vars(slot.module).setdefault(LEFT_FLOAT, {})[slot.attribute] = reason
-    reloader.install(inner)
-    return model
+        slot.leave_float(reason)
+    reloader.install(model)
+
+
+def _make_placeholders(model: nn.Module, example: object, options: Options) -> None:
+    if real := next((name for name, parameter in model.named_parameters() if not parameter.is_meta), None):
+        raise ValueError(f"some of the model is on the meta device, as offloaded weights are, but {real} is not")
+    with planning.without_values(model, torch.device("cpu")):
+        program = planning.plan(model, example, options)
+    made: dict[object, nn.Parameter] = {}
+    for slot, recipe in program.recipes.items():
+        packed = PackedWeight.blank(recipe.format, torch.device("meta"))
+        weight = QuantizedWeight(packed, recipe.weight.tensor.dtype, recipe.transposed)
+        slot.fill(made.setdefault(recipe, nn.Parameter(weight, requires_grad=False)))
+    for slot, reason in program.left.items():
+        slot.leave_float(reason)
+    Reloader.of(program.recipes).install(model, always=True)
 
 
 def dequantize(model: nn.Module) -> nn.Module:
@@ -101,7 +133,7 @@ def explain(model: nn.Module, example: object = None, **options: Any) -> Report:
     """What `quantize` and the backend would do to a model. Changes nothing."""
     inner = frames.unwrap(model)
     parsed, examples = Options.parse(options), front_ends.calls(inner, example)
-    programs = _watch(inner, examples, parsed)
+    programs = planning.watch(inner, examples, parsed)
     before = list(map(listing, programs))
     passes.run_all(*programs)
     breaks = (frames.first_graph_break(inner, *call) for call in examples)

@@ -9,6 +9,7 @@ from typing import Any
 from qcompile.formats.format import PER_ROW, PER_ROW_SCHEMES, SCHEMES, check_group_size
 
 DEFAULT_SCHEME = "int4"
+EXPORTED, EXPORTED_SCHEMES = "compressed-tensors", ("int4", "int8", "w8a8", "w8a8-global", "fp8")
 
 
 def suggestion(word: object, choices: Collection[str]) -> str:
@@ -52,6 +53,7 @@ class Options(Choice):
     exclude: tuple[str, ...] = ()
     overrides: tuple[tuple[str, Choice], ...] = ()
     cudagraphs: bool | None = None  # None: for decode steps alone
+    saved_as: str | None = None  # a foreign format that must be able to express the codes
     passes: tuple[Callable[..., None], ...] = ()
 
     @staticmethod
@@ -67,7 +69,12 @@ class Options(Choice):
             "passes": _sequence("passes", given.get("passes"), Callable, "functions"),
             "overrides": _overrides(given.get("overrides")),
         }
-        return Options(**{**given, **parsed})
+        options = Options(**{**given, **parsed})
+        if options.saved_as is not None:
+            _check_choice("saved_as", options.saved_as, [EXPORTED])
+            for scheme in (choice.scheme for choice in (options, *dict(options.overrides).values())):
+                _check_choice(f"scheme for {EXPORTED}", scheme or DEFAULT_SCHEME, EXPORTED_SCHEMES)
+        return options
 
     @property
     def patterns(self) -> tuple[str, ...]:

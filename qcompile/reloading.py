@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from qcompile.plan.inventory import Slot
+from qcompile.plan.inventory import Slot, take_inventory
 from qcompile.plan.program import Recipe
 from qcompile.quantizers.columns import Estimate
 from qcompile.weight import COLUMNS, QuantizedWeight
@@ -45,14 +46,30 @@ class Reloader:
 
         for (estimate, operands), names in self.groups.items():
             if all(map(is_given, (*operands, *names))):
-                floats = [state[prefix + name].to(held[name].device, held[name].dtype) for name in operands]
+                device = (state[prefix + names[0]] if held[names[0]].is_meta else held[names[0]]).device
+                floats = [state[prefix + name].to(device, held[name].dtype) for name in operands]
                 columns = estimate.columns(floats)
                 for name in names:
                     state[prefix + name] = state[prefix + name].detach()
                     setattr(state[prefix + name], COLUMNS, columns)
+        self._fill_placeholders(model, state, prefix)
 
-    def install(self, model: nn.Module) -> None:
-        if self.groups:
+    @staticmethod
+    def _fill_placeholders(model: nn.Module, state: dict[str, Any], prefix: str) -> None:
+        """Gives each one that is loaded its memory, where its values come from. Assigning floats would undo it."""
+        for weight in take_inventory({"": model}).values():
+            names = [prefix + name for name in weight.names if prefix + name in state]
+            if isinstance(weight.tensor, QuantizedWeight) and weight.tensor.is_meta and names:
+                given = state[names[0]]
+                if isinstance(given, Tensor) and given.shape == weight.tensor.shape and not given.is_meta:
+                    with torch.inference_mode(False), torch.no_grad():
+                        filled = nn.Parameter(torch.empty_like(weight.tensor, device=given.device).copy_(given), False)
+                    state.update(dict.fromkeys((prefix + name for name in weight.names), filled))
+                    for slot in weight.slots:
+                        slot.fill(filled)
+
+    def install(self, model: nn.Module, always: bool = False) -> None:
+        if self.groups or always:
             model.register_load_state_dict_pre_hook(self)
 
     @staticmethod

@@ -222,6 +222,13 @@ def _to_copy(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **_
     return QuantizedWeight(packed, dtype or weight.dtype, weight.transposed)
 
 
+def _empty_like(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **rest: Any) -> Tensor:
+    """For `to_empty`, a placeholder stays one."""
+    if not weight.is_meta or dtype not in (None, weight.dtype):
+        return torch.empty(weight.shape, dtype=dtype or weight.dtype, device=device or weight.device)
+    return QuantizedWeight(PackedWeight.blank(weight.format, device or weight.device), weight.dtype, weight.transposed)
+
+
 def _copy(weight: QuantizedWeight, source: Tensor, non_blocking: bool = False) -> QuantizedWeight:
     fmt = weight.format
     if isinstance(source, QuantizedWeight):
@@ -261,5 +268,6 @@ _OWN: dict[OpOverload, Callable[..., Tensor]] = {
     aten.permute.default: lambda weight, order: _view(weight, order[0] % 2 == 1),
     aten.clone.default: _to_copy,
     aten._to_copy.default: _to_copy,
+    aten.empty_like.default: _empty_like,
     aten.copy_.default: _copy,
 }

@@ -119,6 +119,27 @@ def formats(model):
     return {name: p.format.label for name, p in named if isinstance(p, qcompile.QuantizedWeight)}
 
 
+def assert_same(found, expected):
+    """Two models hold the same bits, on whatever devices."""
+
+    def canonical(model):
+        packed, cpu = formats(model), torch.device("cpu")
+        return {
+            name: each.packed.to(cpu, "canonical").parts if name in packed else each.cpu()
+            for name, each in model.state_dict().items()
+        }
+
+    assert formats(found) == formats(expected)
+    torch.testing.assert_close(canonical(found), canonical(expected), rtol=0, atol=0)
+
+
+def stream_words(rows, bits):
+    """Each row as one stream of bits, lowest first, in int32 words."""
+    count = -(-rows.shape[1] * bits // 32)
+    streams = (sum(int(each) << bits * i for i, each in enumerate(row)) for row in rows.tolist())
+    return torch.tensor([[stream >> 32 * i & 2**32 - 1 for i in range(count)] for stream in streams]).int()
+
+
 def scheme_format(scheme, N, K, group_size=128, layout="tiled"):
     return Format.of(scheme, N, K, -1 if scheme in PER_ROW_SCHEMES else group_size, layout)
 

@@ -1,10 +1,8 @@
-"""Quantize a language model and stream its answer to a prompt."""
+"""Load or quantize a language model, and stream its answer to a prompt."""
 
 import argparse
 import time
 from typing import Any
-
-from torch import nn
 
 import qcompile
 from qcompile.cli import models
@@ -15,11 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser)
     models.add_quantize_arguments(parser)
     parser.add_argument("prompt", nargs="?", default="What is the capital of France, and what is it known for?")
-    parser.add_argument("--max-new-tokens", type=int, default=128, help="default: 128")
-
-
-def _size(model: nn.Module) -> str:
-    return megabytes(sum(map(held_bytes, model.parameters())))
+    parser.add_argument("--max-new-tokens", type=models.positive, default=128, help="default: 128")
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:
@@ -30,20 +24,13 @@ def _encode(tokenizer: Any, prompt: str) -> Any:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options = models.options(arguments)
-    if arguments.max_new_tokens < 1:
-        raise ValueError(f"--max-new-tokens must be at least 1; got {arguments.max_new_tokens}")
-    transformers = models.import_transformers()
-    model = models.load_floats(arguments.model)
+    model, transformers = models.load_quantized(arguments), models.import_transformers()
     if not model.can_generate():
         raise ValueError(f"{arguments.model} is a {type(model).__name__}, which does not generate text")
     tokenizer = models.load_tokenizer(arguments.model)
     inputs = _encode(tokenizer, arguments.prompt).to(arguments.device)
     if not inputs.input_ids.numel():
         raise ValueError("the prompt is empty")
-    before = _size(model)
-    models.progress("quantizing")
-    qcompile.quantize(model.to(arguments.device), **options, **models.quantize_arguments(arguments, model, tokenizer))
     models.progress("compiling")
     qcompile.generate(model, **inputs, max_new_tokens=2)
     streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -51,5 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
     output = qcompile.generate(model, **inputs, max_new_tokens=arguments.max_new_tokens, streamer=streamer)
     seconds = time.perf_counter() - start
     count = output.shape[1] - (1 if model.config.is_encoder_decoder else inputs.input_ids.shape[1])
-    print(f"\nsize: {before} -> {_size(model)}")
+    before, after = (
+        sum(map(size, model.parameters())) for size in (lambda each: each.numel() * each.itemsize, held_bytes)
+    )
+    print(f"\nsize: {megabytes(before)} -> {megabytes(after)}")
     print(f"speed: {count / seconds:.1f} tokens/s ({count} tokens on {arguments.device}, prompt included)")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from qcompile.cli import evaluate, explain, generate
+from qcompile.cli import evaluate, explain, generate, quantize
 
-COMMANDS = {"generate": generate, "explain": explain, "eval": evaluate}
+COMMANDS = {"generate": generate, "explain": explain, "quantize": quantize, "eval": evaluate}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

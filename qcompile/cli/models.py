@@ -9,8 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import qcompile
 from qcompile import texts
 from qcompile.calibration.samples import WINDOW
+from qcompile.checkpoints.files import Folder
+from qcompile.checkpoints.skeleton import model_class
+from qcompile.checkpoints.sources import stated_settings
 from qcompile.formats.format import SCHEMES
 from qcompile.options import DEFAULT_SCHEME, Options
 
@@ -109,6 +113,24 @@ def load_floats(name: str) -> Any:
     transformers = import_transformers()
     progress(f"loading {name}")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    named: Any = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
-    is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
-    return (named if is_model else transformers.AutoModel).from_pretrained(name, config=config).eval()
+    if is_quantized(name):
+        raise ValueError(f"{name} is quantized already, and this command needs the float model")
+    return model_class(config).from_pretrained(name, config=config).eval()
+
+
+def is_quantized(name: str) -> bool:
+    return stated_settings(Folder(name), Folder(name).json("config.json")) is not None
+
+
+def load_quantized(arguments: argparse.Namespace, saved_as: str | None = None) -> Any:
+    """The model as it is stored if it is quantized, and otherwise as the arguments say."""
+    name, given = arguments.model, options(arguments)
+    import_transformers()
+    given |= {"saved_as": saved_as} if saved_as and not is_quantized(name) else {}
+    if arguments.calibration in (None, "self"):
+        progress(f"loading {name}")
+        return qcompile.load(
+            name, device=arguments.device, calibration=arguments.calibration, bits=arguments.bits, **given
+        )
+    model = load_floats(name).to(arguments.device)
+    return qcompile.quantize(model, **given, **quantize_arguments(arguments, model, load_tokenizer(name)))

@@ -102,6 +102,8 @@ class Format:
     grid: Grid = "affine"
     mixed: bool = False  # after the column scales, each run of `MIXED_COLUMNS` is rotated
     residual: float = 0.0  # the factor on a lattice's second point
+    rotated_rows: int = 0  # where the weight is only some rows of a rotated matrix, that matrix's
+    first_row: int = 0
 
     def __post_init__(self) -> None:
         if (self.grid, self.group_size) != ("e2m1", 16):  # NVFP4
@@ -115,8 +117,14 @@ class Format:
         scales = torch.float32 if self.is_plain_bytes else torch.bfloat16
         if self.input_dtype and (self.scale_dtype, self.zero_dtype) != (scales, torch.uint8):
             raise ValueError(f"{self.scheme} has {dtype_name(scales)} scales and uint8 zero points")
-        if self.grid == "float8" and (self.scale_dtype, self.zero_dtype) != (torch.float32, torch.uint8):
-            raise ValueError(f"{self.scheme} has float32 scales and uint8 zero points")
+        if self.grid == "float8" and self.scale_dtype != torch.float32:
+            raise ValueError(f"{self.scheme} has float32 scales")
+        if (self.rotated_rows or self.first_row) and not (
+            self.output_rotation and self.first_row + self.N <= self.rotated_rows
+        ):
+            raise ValueError(
+                f"{self.N} rows from {self.first_row} are not rows of a rotated matrix of {self.rotated_rows}"
+            )
         if self.N < 1 or self.K < 1:
             raise ValueError(f"a weight needs at least one row and one column; got {self.N} x {self.K}")
         if self.scale_dtype not in FLOAT_DTYPES:
@@ -183,7 +191,10 @@ class Format:
     @functools.cached_property
     def core(self) -> "Format":
         """Without its transforms, at the size that its rotations pad it to."""
-        N, K = rotated_width(self.N, self.output_rotation), rotated_width(self.K, self.input_rotation)
+        N, K = (
+            rotated_width(self.rotated_rows or self.N, self.output_rotation),
+            rotated_width(self.K, self.input_rotation),
+        )
         coding = self.group_size, self.layout, self.scale_dtype, self.zero_dtype
         return Format(self.bits, N, K, *coding, grid=self.grid, residual=self.residual)
 

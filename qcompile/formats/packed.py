@@ -122,6 +122,18 @@ class PackedWeight:
                     filled[name] += runs[name].shape[axis]
         return PackedWeight(fmt, parts | {name: part.to(device) for name, part in extra.items()}).settled()
 
+    @staticmethod
+    def blank(fmt: Format, device: torch.device) -> "PackedWeight":
+        """Its values mean nothing, but its column scales are ones."""
+        fmt = replace(fmt, layout=resident_layout(device))
+        return PackedWeight(
+            fmt,
+            {
+                name: torch.ones(shape, dtype=dtype, device=device)
+                for name, (shape, dtype, _) in part_specs(fmt).items()
+            },
+        )
+
     @property
     def device(self) -> torch.device:
         return self.parts["codes"].device
@@ -144,6 +156,8 @@ class PackedWeight:
     def to(self, device: torch.device, layout: LayoutName | None = None) -> "PackedWeight":
         """The same codes on another device, repacked into its resident layout unless one is named."""
         fmt = replace(self.format, layout=layout or resident_layout(device))
+        if device.type == "meta":
+            return PackedWeight.blank(fmt, device)
         if fmt == self.format:
             return PackedWeight(fmt, {name: part.to(device) for name, part in self.parts.items()}).settled()
         return PackedWeight.build(

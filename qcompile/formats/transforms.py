@@ -44,7 +44,7 @@ def only_scale_columns(fmt: Format) -> bool:
 
 
 def rotate_both_sides(fmt: Format) -> bool:
-    return len(specs(fmt)) == 4 and not fmt.permuted and not fmt.input_dtype
+    return len(specs(fmt)) == 4 and not (fmt.permuted or fmt.input_dtype or fmt.rotated_rows)
 
 
 def fit_fused_kernels(fmt: Format) -> bool:
@@ -112,7 +112,7 @@ def transform_input(x: Tensor, fmt: Format, parts: Parts) -> Tensor:
 def transform_output(y: Tensor, fmt: Format, parts: Parts) -> Tensor:
     y = y.float()
     if "output_rotation" in parts:
-        y = rotate(y, parts["output_rotation"])[..., : fmt.N]
+        y = rotate(y, parts["output_rotation"])[..., fmt.first_row : fmt.first_row + fmt.N]
     return y * parts["row_scale"] if "row_scale" in parts else y
 
 

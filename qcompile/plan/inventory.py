@@ -22,6 +22,11 @@ class Slot:
         assert self.module is not None
         self.module._parameters[self.attribute] = parameter
 
+    def leave_float(self, reason: str | None) -> None:
+        marks = {key: each for key, each in getattr(self.module, LEFT_FLOAT, {}).items() if key != self.attribute}
+        if reason or hasattr(self.module, LEFT_FLOAT):
+            vars(self.module)[LEFT_FLOAT] = marks | ({self.attribute: reason} if reason else {})
+
     @property
     def left_float(self) -> str | None:
         return getattr(self.module, LEFT_FLOAT, {}).get(self.attribute)

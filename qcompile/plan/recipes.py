@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from qcompile.formats.format import FLOAT_DTYPES, PER_ROW, PER_ROW_SCHEMES, Format, dtype_name
 from qcompile.formats.packed import resident_layout
@@ -68,11 +70,15 @@ def _decide(weight: Weight, slot: Slot, uses: list[Use], options: Options) -> Re
     override = options.override(slot.names)
     if override is None and (objection := _objection(slot, roles, N, K)):
         return objection
+    if options.saved_as and override is None and (roles & {"table", "head"} or not isinstance(slot.module, nn.Linear)):
+        return f"servers of {options.saved_as} take only the inner nn.Linear layers"
     default = TABLE_SCHEME if roles & {"table", "head"} else options.scheme or DEFAULT_SCHEME
     asked = Choice(override.scheme or default, override.group_size) if override else Choice(default)
     scheme, group_size = asked.scheme or default, asked.group_size or options.group_size or default_group_size(K)
-    per_row = group_size > K or scheme in PER_ROW_SCHEMES
+    per_row = group_size > K or scheme in PER_ROW_SCHEMES or (options.saved_as and K % group_size)
     fmt = Format.of(scheme, N, K, PER_ROW if per_row else group_size, resident_layout(tensor.device))
+    if options.saved_as and tensor.dtype == torch.float16 and not fmt.input_dtype:
+        fmt = replace(fmt, scale_dtype=torch.float16)
     return Recipe(weight, fmt, transposed, slot.names[0])
 
 

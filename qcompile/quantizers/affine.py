@@ -64,7 +64,7 @@ def _search(groups: Tensor, middle: Tensor, importance: Tensor, bits: int) -> tu
 
 
 def round_groups(rows: Tensor, fmt: Format, importance: Tensor | None, unit: Tensor | None = None) -> Affine:
-    top, tiny = 2**fmt.bits - 1, torch.finfo(torch.bfloat16).tiny
+    top, tiny = 2**fmt.bits - 1, 2.0**-24 if fmt.scale_dtype == torch.float16 else torch.finfo(torch.bfloat16).tiny
     groups = grouped(rows, fmt)
     low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
     # Codes are chosen for the scale as it is stored. The margin, one rounding error of bfloat16, keeps the range whole.

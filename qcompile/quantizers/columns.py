@@ -8,7 +8,7 @@ all in a reader that has no use for a constant, such as a value projection. A no
 that produce the input tell a little more. The exponents were fitted to the Fisher information of four small models.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -110,7 +110,7 @@ class Estimate:
         return torch.stack([_relative(each) for each in norms]).prod(0)
 
     @torch.no_grad()
-    def columns(self, operands: Sequence[Tensor]) -> Columns:
+    def columns(self, operands: Iterable[Tensor]) -> Columns:
         given = (operand.detach() for operand in operands)
         profile = _profile([each.T if flip else each for flip, each in zip(self.readers, given, strict=False)])
         boost = self._sizes(given, profile.peak).sqrt() * (profile.heavy / profile.least) ** 0.3 / profile.typical**0.85

@@ -1,0 +1,1 @@
+"""Opening quantized and float checkpoints, and saving quantized models."""
