@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     given = parser.parse_args()
     rows = [row for row in json.loads(given.results.read_text()) if (row["model"], row["prompt"]) == (HEADLINE, 128)]
+    rows = [row for row in rows if "GPTQ" not in row["weights"]]
     speeds = {(row["weights"], row["driver"]): row["tokens_per_second"] for row in rows}
     order = sorted(speeds, key=speeds.__getitem__)
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "qcompile", "font.size": 10})

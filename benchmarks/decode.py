@@ -19,6 +19,7 @@ HEADLINE_JOBS = [
     Job(HEADLINE, "qcompile int8", (OURS,)),
     Job(HEADLINE, "bfloat16", (BEST,)),
     Job(HEADLINE, "qcompile GPTQ", (OURS,)),
+    Job(HEADLINE, "qcompile GPTQ, fp16", (OURS,)),
     Job(HEADLINE, "qcompile GPTQ, act-order", (OURS,)),
 ]
 

@@ -26,7 +26,9 @@ def build(name: str, weights: str, layers: int | None = None) -> Any:
         with tempfile.TemporaryDirectory() as directory:
             write_gptq(Path(directory), name, "act-order" in weights)
             tables = {"*embed_tokens": {"scheme": "int8"}, "lm_head": {"scheme": "int8"}}  # as by default
-            return qcompile.load(directory, device="cuda", overrides=tables)
+            return qcompile.load(
+                directory, device="cuda", dtype=None if "fp16" in weights else torch.bfloat16, overrides=tables
+            )
     sizes = MODELS[name] | ({"num_hidden_layers": layers} if layers else {})
     with torch.device("cuda"):
         config = transformers.AutoConfig.for_model(**sizes)

@@ -16,7 +16,7 @@ import qcompile
 from qcompile.checkpoints import saving
 from qcompile.cli.main import main
 from qcompile.formats.format import SCHEMES
-from support import DEVICE, Function, assert_same, mlp, quantized, randn, reasons, relative_error, tiny_llama
+from support import DEVICE, Function, assert_same, formats, mlp, quantized, randn, reasons, relative_error, tiny_llama
 
 VERSION_1 = Path(__file__).with_name("version_1")
 IDS = torch.arange(7, device=DEVICE)[None]
@@ -156,7 +156,8 @@ def test_from_pretrained_opens_it_with_qcompile_and_raises_without(tmp_path):
     ],
 )
 def test_the_compressed_tensors_library_reads_an_export_to_the_same_weights(dtype, options, tmp_path):
-    library = pytest.importorskip("compressed_tensors")
+    library = pytest.importorskip("compressed_tensors.quantization")
+    compressors = pytest.importorskip("compressed_tensors.compressors").BaseCompressor
     floats = tiny_llama(dtype, num_hidden_layers=1, intermediate_size=200)
     model = quantized(floats, saved_as="compressed-tensors", **options)
     qcompile.save(model, tmp_path, format="compressed-tensors")
@@ -173,7 +174,7 @@ def test_the_compressed_tensors_library_reads_an_export_to_the_same_weights(dtyp
     assert [f"{name}.weight" for name in schemes] == list(formats(model))
     for name, scheme in schemes.items():
         own = {key.removeprefix(f"{name}."): each for key, each in state.items() if key.startswith(f"{name}.")}
-        theirs = library.BaseCompressor.get_value_from_registry(scheme.format).decompress(own, scheme)["weight"]
+        theirs = compressors.get_value_from_registry(scheme.format).decompress(own, scheme)["weight"]
         assert torch.equal(theirs.to(dtype), expected[f"{name}.weight"])
 
 
