@@ -15,6 +15,7 @@ from qcompile.calibration import samples
 from qcompile.calibration.budget import spend
 from qcompile.formats.format import SCHEMES
 from qcompile.plan.report import average_bits
+from qcompile.quantizers import moments
 from qcompile.testing import assert_matches
 from support import DEVICE, Function, compiled, formats, mlp, quantized, randn, relative_error, tiny_llama
 
@@ -57,6 +58,23 @@ def test_calibration_finds_each_spelling(body):
     model, (held_out, *given) = Function(body, w=(128, 128)).to(DEVICE), correlated(9)
     plain, fitted = quantized(model, held_out), quantized(model, calibration=given)
     assert weight_error(fitted, model, held_out) < 0.9 * weight_error(plain, model, held_out)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "nf4", "w4a8", "sparse4"])
+def test_rows_make_up_for_each_other_where_the_output_reads_few_directions(scheme, monkeypatch):
+    monkeypatch.setattr(moments, "WIDEST_COUPLING", 128)  # two bands, the second mostly padding
+    reads = randn(203, 6)
+    model = Function(lambda m, x: m.a(x) @ reads, a=nn.Linear(100, 203, bias=False)).to(DEVICE)
+    held_out, *given = (randn(256, 100) for _ in range(9))
+    plain, fitted = quantized(model, held_out, scheme=scheme), quantized(model, calibration=given, scheme=scheme)
+    assert weight_error(fitted, model, held_out) < 0.7 * weight_error(plain, model, held_out)
+
+
+def test_rows_of_the_input_that_the_output_ignores_count_for_little():
+    model, (held_out, *given) = Function(lambda m, x: m.a(x)[:64], a=nn.Linear(128, 128)).to(DEVICE), correlated(9, 64)
+    noisy = [torch.cat([each, 3 * randn(64, 128)]) for each in given]
+    fitted = quantized(model, calibration=noisy)
+    assert weight_error(fitted, model, held_out) < 0.5 * weight_error(quantized(model, held_out), model, held_out)
 
 
 @pytest.mark.parametrize("kind", ["one row", "zeros", "dead inputs", "one row repeated"])

@@ -187,6 +187,12 @@ def checkpoint(tmp_path):
         ),
         ("gptq", tensors(lambda state: state[f"{DOWN}.bias"].fill_(1)), rf"{DOWN}\.bias: the model has no place"),
         ("gptq", config(intermediate_size=512), r"gate_proj\.qweight: expected int32 \[16, 512\]"),
+        ("gptq", config(num_hidden_layers=0), r"model\.layers\.0\..*: the model has no place"),
+        (
+            "gptq",
+            config(quantization_config={"quant_method": "gptq", "dynamic": {"(.|.)*(.|.)*(.|.)*\\1\\2[!?]": {}}}),
+            "timed out",
+        ),
         ("gptq", config(num_hidden_layers=10**9), r"config\.json: num_hidden_layers is 1000000000"),
         ("gptq", config(quantization_config={"quant_method": "aqlm"}), r"config\.json: the format 'aqlm' is not read"),
         ("gptq", config(model_type="mine", auto_map={"AutoConfig": "code.Mine"}), r"config\.json: .*custom code"),

@@ -65,7 +65,7 @@ class Sensitivity(TorchDispatchMode):
         self.rows: list[dict[Job, Tensor]] = []  # for each sample, the gradient's squared size in each row
         self.outputs: dict[Job, OutputMoments] = {}
         self.is_backward = False
-        seeded = torch.Generator().manual_seed(0)
+        seeded, failures = torch.Generator().manual_seed(0), []
 
         def is_small(weight: Weight) -> bool:
             return weight.tensor.ndim < 2 and weight.tensor.is_floating_point()
@@ -77,7 +77,9 @@ class Sensitivity(TorchDispatchMode):
                 try:
                     self._watch(model, sample, list(leaves.values()), seeded)
                 except RuntimeError as error:  # If the sample is at fault, calibration will say so.
-                    log.info("a sample gives no gradients, so all its rows count alike: %s", error)
+                    failures.append(str(error))
+        if failures:
+            log.warning("%d samples give no gradients, so all their errors count alike: %s", len(failures), failures[0])
         for moments in self.outputs.values():
             moments.square = moments.square.cpu()
 

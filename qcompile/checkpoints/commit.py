@@ -54,7 +54,11 @@ def finish(directory: Path, config: dict[str, Any]) -> None:
     if stage := _stage_of(directory, _own(config)):
         for name in _files(_own(config), "files"):
             with contextlib.suppress(FileNotFoundError):
-                os.replace(stage / name, directory / name)
+                if (stage / name).is_dir() and (directory / name).is_dir():  # a tokenizer's chat templates
+                    for path in (stage / name).iterdir():
+                        os.replace(path, directory / name / path.name)
+                else:
+                    os.replace(stage / name, directory / name)
         with contextlib.suppress(FileNotFoundError):
             for name in _files(read_json(stage / ".replaced"), "files"):
                 if name.startswith("model-"):

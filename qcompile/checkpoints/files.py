@@ -3,7 +3,6 @@
 import contextlib
 import json
 import pickle
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +36,7 @@ def blaming(where: object) -> Iterator[None]:
         raise CheckpointError(f"{where}: {error} is missing") from error
     except (
         ValueError, TypeError, AttributeError, IndexError, ArithmeticError, RuntimeError, EOFError,
-        re.error, pickle.UnpicklingError, safetensors.SafetensorError,
+        pickle.UnpicklingError, safetensors.SafetensorError,
     ) as error:  # fmt: skip
         raise CheckpointError(f"{where}: {error}") from error
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -19,6 +20,7 @@ from qcompile.progress import progress
 from qcompile.weight import QuantizedWeight
 
 log = logging.getLogger("qcompile")
+OLD_BUFFERS = (r"\.(attn\.bias|masked_bias|inv_freq|position_ids)$",)  # which transformers once saved
 STORED_AS_FLOATS = "the checkpoint stores it as floats"
 
 
@@ -28,9 +30,8 @@ class Filling:
     inventory: Inventory
     source: Source
     device_of: Callable[[Tensor], torch.device]
-    dtype: (
-        torch.dtype | None
-    )  # for every float tensor; None leaves each as it was saved by us, or else as the model has it
+    dtype: torch.dtype | None  # for every float tensor; None leaves each as the model has it
+    as_saved: bool  # or else as our own file has it
     parameters: dict[Slot, nn.Parameter] = field(default_factory=dict)
     buffers: list[tuple[nn.Module, str, Tensor]] = field(default_factory=list)
     left: dict[Slot, str] = field(default_factory=dict)
@@ -59,7 +60,7 @@ class Filling:
     def plain(self, name: str, like: Tensor, copy: bool = True) -> Tensor:
         self.taken.add(name)
         tensor = self.checked(self.source.tensors[name], like)
-        dtype = self.dtype or (tensor.dtype if self.source.manifest else like.dtype)
+        dtype = self.dtype or (tensor.dtype if self.as_saved else like.dtype)
         return tensor.to(self.device_of(like), dtype if like.dtype in FLOAT_DTYPES else like.dtype, copy=copy)
 
     def stored_names(self, weight: Weight) -> dict[Slot, str]:
@@ -95,7 +96,9 @@ class Filling:
         if like.ndim != 2:
             raise CheckpointError(f"{self.source.tensors[name]}: it is a matrix, and the model's is {list(like.shape)}")
         layer = Layer(self.source.tensors, name, like.shape[0], like.shape[1], self.device_of(like), taken=self.taken)
-        return native.read_weight(layer, self.source.manifest["weights"][name], self.dtype)
+        return native.read_weight(
+            layer, self.source.manifest["weights"][name], None if self.as_saved else self.dtype or like.dtype
+        )
 
     def read_weight(self, weight: Weight) -> None:
         def parameter(tensor: Tensor) -> nn.Parameter:
@@ -140,18 +143,19 @@ class Filling:
             self.read_buffers()
 
     def check_leftovers(self) -> None:
-        """A quantized checkpoint's stray tensor may change what a layer means. Other heads' tensors do not."""
-        modules = dict(self.model.named_modules(remove_duplicate=False))
-        for name in sorted(self.source.tensors.keys() - self.taken):
-            is_inside = any(
-                name[:end] in modules for end, letter in enumerate(name) if letter == "." and name.count(".", end) <= 2
-            )
-            is_mask = name.endswith(
-                (".attn.bias", ".masked_bias", ".inv_freq", ".position_ids")
-            )  # of older transformers
-            if self.source.manifest or (self.source.settings and (is_inside or "." not in name) and not is_mask):
+        """A stray tensor inside a quantized model may change what a layer means. Float files often have spare heads."""
+        known = [*OLD_BUFFERS, *(getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+        left = [
+            name
+            for name in sorted(self.source.tensors.keys() - self.taken)
+            if not any(re.search(each, name) for each in known)
+        ]
+        for name in left:
+            is_inside = "." not in name or hasattr(self.model, name.partition(".")[0])
+            if self.source.manifest or (self.source.settings and is_inside):
                 raise CheckpointError(f"{self.source.tensors[name]}: the model has no place for it")
-            log.info("%s is not loaded: the model has no place for it", name)
+        if left:
+            log.warning("%s: the model has no place for %d tensors, such as %s", self.source.name, len(left), left[0])
 
     def apply(self) -> None:
         self.check_leftovers()

@@ -29,7 +29,7 @@ class Quantizer(HfQuantizer):
     is_trainable = is_compileable = True
 
     def is_serializable(self) -> bool:
-        return False  # `qcompile.save` does that
+        return False
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **_: object) -> None:
         """A weight's codes stand in for it, so that transformers has somewhere to put them."""
@@ -56,9 +56,10 @@ class Quantizer(HfQuantizer):
             for slot in weight.slots:
                 slot.fill(parameter)
         saved = {entry["dtype"] for entry in self.source.manifest["weights"].values()}
-        dtype = None if dtype_name(model.config.dtype) in saved else model.config.dtype
-        filling = Filling(model, take_inventory({"": model}), self.source, lambda like: like.device, dtype)
+        as_saved = dtype_name(model.config.dtype) in saved
+        filling = Filling(model, take_inventory({"": model}), self.source, lambda like: like.device, None, as_saved)
         with torch.inference_mode(False), torch.no_grad():
             filling.read_all()
             filling.apply()
-        del self.source
+        self.remove_quantization_config(model)  # It is now a model like any that `quantize` gives.
+        vars(model.config).pop("transformers_weights", None)

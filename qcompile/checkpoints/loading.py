@@ -56,7 +56,7 @@ def load(
         return place or (torch.device("cpu") if like.is_meta else like.device)
 
     # A model of our own making has its dtypes already, some of which transformers keeps in float32.
-    filling = Filling(model, inventory, found, device_of, None if is_own and not found.manifest else dtype)
+    filling = Filling(model, inventory, found, device_of, None if is_own else dtype, bool(found.manifest) and not dtype)
     with torch.inference_mode(False), torch.no_grad():
         if found.is_float and not whole:
             stream(filling, example, parsed)

@@ -1,6 +1,8 @@
 """`qcompile.save`."""
 
 import json
+import shutil
+import warnings
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
@@ -18,6 +20,7 @@ from qcompile.formats.format import dtype_name
 from qcompile.options import EXPORTED
 
 SHARD_BYTES = 2**31
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
 
 
@@ -51,21 +54,30 @@ def _write_shards(stage: Path, stem: str, tensors: Iterable[tuple[str, Tensor]],
     return index.name
 
 
-def _own_tokenizer(model: Any) -> Any:
-    """That of the folder or hub repository that a transformers model came from."""
-    name = getattr(model, "name_or_path", None)
-    is_gone = name and not Path(name).is_dir() and (name.startswith((".", "/")) or name.count("/") > 1)
-    if not name or is_gone or not any(map(Folder(name).find, TOKENIZER_FILES)):
-        return None
+def _write_own_tokenizer(stage: Path, name: str) -> None:
+    """That of the folder or hub id that a transformers model came from, with any settings for images or sound."""
     import transformers  # an extra
 
-    return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    try:
+        for path in filter(None, map(Folder(name).find, PROCESSOR_FILES)):
+            shutil.copyfile(path, stage / path.name)
+        has_one = any(map(Folder(name).find, TOKENIZER_FILES))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False) if has_one else None
+    except (OSError, ValueError, ImportError) as error:
+        warnings.warn(
+            f"qcompile: no tokenizer is saved, since {name}'s cannot be read. Pass tokenizer=. ({error})", stacklevel=1
+        )
+        return
+    if tokenizer is not None:
+        tokenizer.save_pretrained(stage)
 
 
 def _write_companions(stage: Path, model: Any, tokenizer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """Gives the model's config and its generation config, where it has them."""
     if tokenizer is not None:
         tokenizer.save_pretrained(stage)
+    elif getattr(model, "name_or_path", None):
+        _write_own_tokenizer(stage, str(model.name_or_path))
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         return {}, {}
     config = json.loads(model.config.to_json_string())
@@ -93,7 +105,6 @@ def save(model: nn.Module, directory: str | PathLike[str], *, format: str = "qco
             "the model has no quantized weight. The backend keeps the floats, so call qcompile.quantize first"
         )
     settings = compressed_writer.settings_of(model, state, manifest["ties"]) if format == EXPORTED else None
-    tokenizer = _own_tokenizer(model) if tokenizer is None else tokenizer
 
     def write(stage: Path, stem: str) -> dict[str, Any]:
         config, generation = _write_companions(stage, model, tokenizer)

@@ -5,8 +5,6 @@ mxfp4, nvfp4     weight_packed uint8 [N, K / 2]           E2M1 codes
 the others       weight int8 or e4m3 [N, K]
 """
 
-import re
-
 import torch
 from torch import Tensor
 
@@ -37,7 +35,7 @@ def _group_of(layer: Layer, settings: Settings) -> Settings:
     targets = [(target, group) for group in settings["config_groups"].values() for target in group["targets"]]
     for matches in (
         layer.name.__eq__,
-        lambda t: t.startswith("re:") and re.match(t[3:], layer.name),
+        lambda t: t.startswith("re:") and layer.matches(t[3:]),
         classes.__contains__,
     ):
         if group := next((group for target, group in targets if matches(target)), None):

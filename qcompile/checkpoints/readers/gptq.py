@@ -4,7 +4,6 @@ qweight   int32 [K * bits / 32, N]        a stream of bits down each column
 qzeros    int32 [groups, N * bits / 32]   a stream along each row; version 1 stores `z - 1`
 """
 
-import re
 import warnings
 
 import torch
@@ -21,9 +20,9 @@ def check(settings: Settings) -> None:
     require(settings, "pack_dtype", "int32", default="int32")
 
 
-def _own_settings(name: str, settings: Settings) -> Settings:
+def _own_settings(layer: Layer, settings: Settings) -> Settings:
     for pattern, changes in (settings.get("dynamic") or {}).items():
-        if not pattern.startswith("-:") and re.match(pattern.removeprefix("+:"), name):
+        if not pattern.startswith("-:") and layer.matches(pattern.removeprefix("+:")):
             return {**settings, **changes}
     return settings
 
@@ -40,7 +39,7 @@ def _version_1_zeros(words: Tensor, bits: int, layer: Layer, settings: Settings)
 def read(layer: Layer, settings: Settings) -> PackedWeight | None:
     if "qweight" not in layer:
         return None
-    settings = _own_settings(layer.name, settings)
+    settings = _own_settings(layer, settings)
     bits, group_size = require(settings, "bits", 2, 3, 4, 8), settings["group_size"]
     groups = layer.groups(group_size)
     words = layer.take("qweight", [torch.int32], (words_for(layer.K, bits), layer.N)).T

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import regex
 import torch
 from torch import Tensor, nn
 
@@ -33,6 +34,13 @@ class Layer:
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.tensors
+
+    def matches(self, pattern: str) -> bool:
+        """Whether a checkpoint's regular expression matches the start of its name."""
+        try:
+            return bool(regex.match(pattern, self.name, timeout=1))
+        except (regex.error, TimeoutError) as error:
+            raise ValueError(f"the pattern {pattern!r}: {error}") from error
 
     def where(self, name: str) -> str:
         near = (entry.file for key, entry in self.tensors.items() if key.startswith(self.prefix))
