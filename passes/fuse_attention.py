@@ -31,7 +31,7 @@ class Write(NamedTuple):
     new: Node
 
 
-def _unrepeated(node: Node) -> Node:
+def unrepeated(node: Node) -> Node:
     """A cache before each of its heads was repeated for a group of queries."""
     if node.target is aten.repeat_interleave.self_int and arguments(node)["dim"] in (1, -3):
         return first(node)
@@ -58,7 +58,7 @@ def _as_write(node: Node) -> Write | None:
 
 
 def _write(read: Node, attention: Node) -> Write | str:
-    source = _unrepeated(read)
+    source = unrepeated(read)
     cache = first(source) if _as_write(source) else source
     writes = [write for user in cache.users if (write := _as_write(user)) and write.cache is cache and user < attention]
     if cache.op not in ("placeholder", "get_attr") or len(writes) != 1:

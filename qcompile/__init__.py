@@ -8,6 +8,7 @@ from qcompile.checkpoints.readers import weight_from_tensors
 from qcompile.checkpoints.saving import save
 from qcompile.comparison import Comparison, compare
 from qcompile.formats.families.lattice import e8p_codebook
+from qcompile.onnx.exporting import export_onnx
 from qcompile.ops.hadamard import hadamard_transform
 from qcompile.plan import InvalidExecutionPlan
 from qcompile.plan.report import Report
@@ -25,6 +26,7 @@ __all__ = [
     "dequantize",
     "e8p_codebook",
     "explain",
+    "export_onnx",
     "generate",
     "hadamard_transform",
     "load",

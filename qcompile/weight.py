@@ -4,6 +4,7 @@ Linears and embeddings run on the packed parts. Any other read decodes a tempora
 `copy_`, which quantizes what it is given, so that `load_state_dict` works.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,8 @@ class QuantizedWeight(Tensor):
     format: Format
     transposed: bool
     tensors: list[Tensor]  # the parts, in the order in which ops take them
+    origin = 0  # while `torch.onnx.export` traces it, the real weight's key in `EXPORTING`
+    lowered: dict[bool, Any]
 
     @staticmethod
     def __new__(cls, packed: PackedWeight, dtype: torch.dtype, transposed: bool = False) -> "QuantizedWeight":
@@ -64,13 +67,20 @@ class QuantizedWeight(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedWeight({self.format.label}, {list(self.shape)}, {dtype_name(self.dtype)}, {self.device})"
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype, bool]]:
-        return self._flattened
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        if not (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
+            return self._flattened
+        if not is_fake(self.tensors[0]):
+            EXPORTING[id(self)] = self
+        return self._flattened[0], (*self._flattened[1], self.origin or id(self))
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], context: tuple[Any, ...], *_: object) -> "QuantizedWeight":
-        text, dtype, transposed = context
-        return QuantizedWeight(PackedWeight(Format.parse(text), parts), dtype, transposed)
+        text, dtype, transposed, *origin = context
+        weight = QuantizedWeight(PackedWeight(Format.parse(text), parts), dtype, transposed)
+        if origin:
+            weight.origin, weight.lowered = origin[0], {}
+        return weight
 
     def _stable_hash_for_caching(self) -> str:
         return str((self.__tensor_flatten__(), self.device, self.requires_grad))
@@ -90,6 +100,8 @@ class QuantizedWeight(Tensor):
         kwargs = kwargs or {}
         if func is Tensor.__setitem__ and isinstance(args[0], QuantizedWeight):
             raise _read_only("item assignment")
+        if torch.compiler.is_exporting() and (result := _exported(func, args, kwargs)) is not NotImplemented:
+            return result
         if func in _PACKED and (result := _PACKED[func](*args, **kwargs)) is not NotImplemented:
             return result
         with torch._C.DisableTorchFunctionSubclass():
@@ -108,6 +120,17 @@ class QuantizedWeight(Tensor):
         ) is not NotImplemented:  # inference mode leaves `to` and such whole
             return result
         return _on_floats(func, args, kwargs)
+
+
+EXPORTING: weakref.WeakValueDictionary[int, QuantizedWeight] = weakref.WeakValueDictionary()
+
+
+def _exported(func: Any, args: Any, kwargs: Any) -> Any:
+    if not any(isinstance(each, QuantizedWeight) and each.origin for each in args):
+        return NotImplemented
+    from qcompile.onnx import plain  # which imports this module
+
+    return plain.lower(func, args, kwargs)
 
 
 def is_quantized(model: torch.nn.Module) -> bool:
@@ -210,7 +233,10 @@ def _embedding(weight: Tensor, index: Tensor, *gradient_settings: object) -> Any
 
 
 def _view(weight: QuantizedWeight, flip: bool = False) -> QuantizedWeight:
-    return QuantizedWeight(weight.packed, weight.dtype, weight.transposed != flip)
+    view = QuantizedWeight(weight.packed, weight.dtype, weight.transposed != flip)
+    if weight.origin:
+        view.origin, view.lowered = weight.origin, weight.lowered
+    return view
 
 
 def _to_copy(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **_: object) -> Tensor:

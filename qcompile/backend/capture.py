@@ -110,12 +110,19 @@ def _export(model: nn.Module, call: Call) -> tuple[ExportedProgram, dict[int, nn
 
 def export(graph: nn.Module | ExportedProgram, example: object, options: Options) -> Program:
     """A program whose weights are attributes of a new module. `graph` is left as it was."""
-    hidden: dict[int, nn.Parameter] = {}
-    if not isinstance(graph, ExportedProgram):
-        first, *others = calls(graph, example)
-        if others:
-            raise ValueError("a graph has one path, so it takes one example")
-        graph, hidden = _export(graph, first)
+    if isinstance(graph, ExportedProgram):
+        return _program_of(graph, {}, options)
+    first, *others = calls(graph, example)
+    if others:
+        raise ValueError("a graph has one path, so it takes one example")
+    return export_call(graph, first, options)
+
+
+def export_call(model: nn.Module, call: Call, options: Options) -> Program:
+    return _program_of(*_export(model, call), options)
+
+
+def _program_of(graph: ExportedProgram, hidden: dict[int, nn.Parameter], options: Options) -> Program:
     module = graph.module()
     for weight in take_inventory({"": module}).values():
         for slot in weight.slots:

@@ -72,7 +72,7 @@ def _write_own_tokenizer(stage: Path, name: str) -> None:
         tokenizer.save_pretrained(stage)
 
 
-def _write_companions(stage: Path, model: Any, tokenizer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def write_companions(stage: Path, model: Any, tokenizer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """Gives the model's config and its generation config, where it has them."""
     if tokenizer is not None:
         tokenizer.save_pretrained(stage)
@@ -107,7 +107,7 @@ def save(model: nn.Module, directory: str | PathLike[str], *, format: str = "qco
     settings = compressed_writer.settings_of(model, state, manifest["ties"]) if format == EXPORTED else None
 
     def write(stage: Path, stem: str) -> dict[str, Any]:
-        config, generation = _write_companions(stage, model, tokenizer)
+        config, generation = write_companions(stage, model, tokenizer)
         index = _write_shards(
             stage, stem, native.tensors_of(state, manifest), qcompile=manifest | {"generation_config": generation}
         )
@@ -119,6 +119,6 @@ def save(model: nn.Module, directory: str | PathLike[str], *, format: str = "qco
     if settings is None:
         return commit.replace_save(Path(directory), write)
     with commit.new_directory(Path(directory)) as stage:
-        config = _write_companions(stage, model, tokenizer)[0] | {"quantization_config": settings}
+        config = write_companions(stage, model, tokenizer)[0] | {"quantization_config": settings}
         _write_shards(stage, "model", compressed_writer.tensors_of(state, manifest["ties"]))
         (stage / commit.CONFIG).write_text(json.dumps(config, indent=2) + "\n")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from qcompile.cli import evaluate, explain, generate, quantize
+from qcompile.cli import evaluate, explain, export, generate, quantize
 
-COMMANDS = {"generate": generate, "explain": explain, "quantize": quantize, "eval": evaluate}
+COMMANDS = {"generate": generate, "explain": explain, "quantize": quantize, "eval": evaluate, "export": export}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,1 @@
+"""ONNX export. Only `files.py` and `checking.py` need the ONNX packages."""

@@ -1,0 +1,83 @@
+"""Puts modules that trace to ONNX nodes in the place of a program's quantized ops."""
+
+import re
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from qcompile import ops
+from qcompile.kernels.fusion import Epilogue, Norm
+from qcompile.onnx.weights import Target, Weights
+from qcompile.plan.execution import packed_operands
+from qcompile.plan.program import Program, Recipe, arguments
+
+
+def _normed(x: Tensor, norm: str | None = None, eps: float = 0.0, **rest: Any) -> Tensor:
+    if norm is None:
+        return x
+    _, _, gain, shift, plus_one = Norm(norm, eps, **rest)
+    gain = None if gain is None else (gain + 1 if plus_one else gain).to(x.dtype)
+    y = F.rms_norm(x, x.shape[-1:], gain, eps) if norm == "rms" else F.layer_norm(x, x.shape[-1:], gain, None, eps)
+    return y if shift is None else y + shift
+
+
+def _add_norm(x: Tensor, residual: Tensor, **norm: Any) -> Tensor:
+    return residual + _normed(x, **norm)
+
+
+class _Lowered(nn.Module):
+    """Takes the name of the op that it stands for, and that op's other arguments."""
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__()
+        self.weights = weights
+
+    def forward(self, op: str, **given: Any) -> Any:
+        return getattr(self, op)(**given)
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return self.fused_linear(x, [] if bias is None else [bias])[0]
+
+    def fused_linear(self, x: Tensor, biases: list[Tensor], **settings: Any) -> list[Tensor]:
+        epilogue = Epilogue(*(settings.pop(field, None) for field in Epilogue._fields))
+        ys = self.weights(_normed(x, **settings))
+        return epilogue.apply([y + bias for y, bias in zip(ys, biases, strict=True)] if biases else ys)
+
+    def embedding(self, index: Tensor, dtype: torch.dtype, scale: float, scale_tensor: Tensor | None) -> Tensor:
+        rows, factor = self.weights.embed(index).to(dtype), scale if scale_tensor is None else scale_tensor
+        return rows if scale_tensor is None and scale == 1 else rows * factor
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        identity = torch.eye(self.weights.before.format.K, dtype=self.weights.core.target.dtype)
+        return self.weights(identity)[0].T.to(dtype)
+
+
+def lower(program: Program, target: Target) -> GraphModule:
+    """The program's module, with no qcompile op left, and no weight that it has packed."""
+    recipes, names = program.recipes_by_codes(), {}
+    nodes = list(program.calls(ops.linear, ops.fused_linear, ops.embedding, ops.dequantize))
+
+    def read_by(node: Node) -> tuple[Recipe, ...]:
+        return tuple(recipes[parts[0]] for _, parts in packed_operands(node))
+
+    tables = {read_by(node) for node in nodes if node.target is ops.embedding}
+    for node in nodes:
+        if (read := read_by(node)) not in names:
+            names[read] = re.sub(r"\W", "_", f"{read[0].name.removesuffix('.weight')}_{len(names)}")
+            weights = Weights([each.pack() for each in read], target, read in tables)
+            program.module.add_submodule(names[read], _Lowered(weights))
+        given = {key: each for key, each in arguments(node).items() if key not in ("parts", "format", "formats")}
+        with program.graph.inserting_before(node):
+            call = program.graph.call_module(names[read], (node.target._opname,), given)  # type: ignore[union-attr]
+        program.replace(node, call)
+    for node in program.calls(ops.add_norm):
+        node.target = _add_norm
+    for node in (node for parts in program.parts.values() for node in parts if not node._erased):
+        program.graph.erase_node(node)
+    for node in (node for parts in program.parts.values() for node in parts):
+        delattr(program.module, str(node.target))
+    program.parts = {}
+    return program.bind()
