@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
+from torch.onnx._internal.exporter import _flags as onnx_flags
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
@@ -68,7 +69,7 @@ class QuantizedWeight(Tensor):
         return f"QuantizedWeight({self.format.label}, {list(self.shape)}, {dtype_name(self.dtype)}, {self.device})"
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        if not (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
+        if not onnx_flags._is_onnx_exporting:  # `is_in_onnx_export` takes ten times as long
             return self._flattened
         if not is_fake(self.tensors[0]):
             EXPORTING[id(self)] = self
@@ -100,7 +101,7 @@ class QuantizedWeight(Tensor):
         kwargs = kwargs or {}
         if func is Tensor.__setitem__ and isinstance(args[0], QuantizedWeight):
             raise _read_only("item assignment")
-        if torch.compiler.is_exporting() and (result := _exported(func, args, kwargs)) is not NotImplemented:
+        if onnx_flags._is_onnx_exporting and (result := _exported(func, args, kwargs)) is not NotImplemented:
             return result
         if func in _PACKED and (result := _PACKED[func](*args, **kwargs)) is not NotImplemented:
             return result

@@ -24,6 +24,17 @@ if not torch.cuda.is_available():
 
     interpreter._patch_lang_tensor = _patch_index_too
 
+    _patch_lang, _launch, _patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def _patch_once(function):
+        """Triton patches its language again for every call of a device function, which is most of its time."""
+        if function.__module__ not in _patched:
+            _patched.add(function.__module__)
+            return _patch_lang(function)
+
+    interpreter._patch_lang = _patch_once
+    interpreter.GridExecutor.__call__ = lambda *args, **kwargs: _patched.clear() or _launch(*args, **kwargs)
+
 settings.register_profile(
     "quick",
     max_examples=25,

@@ -37,7 +37,7 @@ def _half(table: Tensor, like: Tensor) -> Tensor:
 
 def _rotary(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
     sizes = {"num_heads": heads, "rotary_embedding_dim": 2 * cos.shape[-1]}
-    return torch.onnx.ops.symbolic("RotaryEmbedding", [x, cos, sin], sizes, dtype=x.dtype, shape=x.shape, version=23)
+    return torch.onnx.ops.symbolic("RotaryEmbedding", [x, cos, sin], sizes, dtype=x.dtype, shape=x.shape)
 
 
 def _mask_inputs(mask: Tensor, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -12,16 +12,20 @@ from qcompile import ops
 from qcompile.kernels.fusion import Epilogue, Norm
 from qcompile.onnx.weights import Target, Weights
 from qcompile.plan.execution import packed_operands
-from qcompile.plan.program import Program, Recipe, arguments
+from qcompile.plan.program import Program, Recipe, arguments, aten, value
 
 
 def _normed(x: Tensor, norm: str | None = None, eps: float = 0.0, **rest: Any) -> Tensor:
     if norm is None:
         return x
     _, _, gain, shift, plus_one = Norm(norm, eps, **rest)
-    gain = None if gain is None else (gain + 1 if plus_one else gain).to(x.dtype)
+    gain = gain + 1 if gain is not None and plus_one else gain
     y = F.rms_norm(x, x.shape[-1:], gain, eps) if norm == "rms" else F.layer_norm(x, x.shape[-1:], gain, None, eps)
     return y if shift is None else y + shift
+
+
+def _is_size_arithmetic(node: Node) -> bool:
+    return node.op == "call_function" and isinstance(value(node), torch.SymInt | torch.SymBool | int)
 
 
 def _add_norm(x: Tensor, residual: Tensor, **norm: Any) -> Tensor:
@@ -73,6 +77,9 @@ def lower(program: Program, target: Target) -> GraphModule:
         with program.graph.inserting_before(node):
             call = program.graph.call_module(names[read], (node.target._opname,), given)  # type: ignore[union-attr]
         program.replace(node, call)
+    for node in program.calls(aten._assert_scalar.default, aten._assert_tensor_metadata.default):
+        program.erase(node)  # ONNX has no assertions.
+    program.graph.eliminate_dead_code(lambda node: not _is_size_arithmetic(node))
     for node in program.calls(ops.add_norm):
         node.target = _add_norm
     for node in (node for parts in program.parts.values() for node in parts if not node._erased):

@@ -1,5 +1,6 @@
 """Quantized weights as modules whose calls trace to ONNX nodes. `functions.py` defines those nodes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -120,6 +121,12 @@ class Core(nn.Module):
         return y if self.row_scale is None else y * F.embedding(index, self.get_buffer("row_scale")[:, None])
 
 
+def _split(y: Tensor, widths: list[int]) -> Sequence[Tensor]:
+    """torch's own would become a sequence, which is slower."""
+    shapes, given = [(*y.shape[:-1], width) for width in widths], [y, torch.tensor(widths)]
+    return torch.onnx.ops.symbolic_multi_out("Split", given, {"axis": -1}, dtypes=[y.dtype] * len(widths), shapes=shapes)
+
+
 class _Transforms(nn.Module):
     def __init__(self, weight: PackedWeight, names: list[str], dtype: torch.dtype) -> None:
         super().__init__()
@@ -145,12 +152,12 @@ class Weights(nn.Module):
 
     def forward(self, x: Tensor) -> list[Tensor]:
         fmt: Format = self.before.format
-        if transforms.only_scale_columns(fmt):
-            rows = transforms.scale_columns(x, self.before.parts.get("column_scale"), fmt.mixed)
+        if transforms.only_scale_columns(fmt) and not fmt.mixed:
+            rows = x * self.before.get_buffer("column_scale") if fmt.column_scaled else x
         else:
             rows = transforms.transform_input(x, fmt, self.before.parts).to(x.dtype)
         y, sides = self.core(inputs.rounded(rows, fmt.input_dtype)), [each for each in self.after if isinstance(each, _Transforms)]
-        ys = y.split([each.format.core.N for each in sides], -1) if len(sides) > 1 else [y]
+        ys = _split(y, [each.format.core.N for each in sides]) if len(sides) > 1 else [y]
         return [transforms.transform_output(y, each.format, each.parts).to(x.dtype) if each.parts else y for y, each in zip(ys, sides, strict=True)]
 
     def embed(self, index: Tensor) -> Tensor:
