@@ -30,7 +30,9 @@ NAME, NEW_TOKENS, ROUNDS = "HuggingFaceTB/SmolLM2-135M", 64, 7
 
 def started(model: genai.Model, ids: torch.Tensor) -> genai.Generator:
     settings = genai.GeneratorParams(model)
-    settings.set_search_options(max_length=len(ids) + NEW_TOKENS + 2, min_length=len(ids) + NEW_TOKENS + 1, do_sample=False)
+    settings.set_search_options(
+        max_length=len(ids) + NEW_TOKENS + 2, min_length=len(ids) + NEW_TOKENS + 1, do_sample=False
+    )
     generator = genai.Generator(model, settings)
     generator.append_tokens(ids.tolist())
     return generator
@@ -55,16 +57,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
     given, tokenizer = parser.parse_args(), models.load_tokenizer(NAME)
-    windows = tokenizer(models.read_text(given.text, 4096), return_tensors="pt", verbose=False).input_ids[0, :4096].split(512)
+    windows = (
+        tokenizer(models.read_text(given.text, 4096), return_tensors="pt", verbose=False).input_ids[0, :4096].split(512)
+    )
     with tempfile.TemporaryDirectory() as temporary:
         folders, start = {name: Path(temporary, name) for name in ("qcompile", "builder")}, time.perf_counter()
-        small = qcompile.load(NAME, overrides={"*embed_tokens": {"scheme": "int4", "group_size": 32}, "lm_head": {"scheme": "int4", "group_size": 32}})
+        small = qcompile.load(NAME, overrides={"*embed_tokens": {"scheme": "int4"}, "lm_head": {"scheme": "int4"}})
         error = export_folder(small, tokenizer, folders["qcompile"], int8_inputs=True).error
-        print(f"quantized, exported and checked in {time.perf_counter() - start:.0f} s; int8 inputs add an error of {error:.1%}")
+        print(f"quantized, exported and checked in {time.perf_counter() - start:.0f} s")
+        print(f"int8 inputs add an error of {error:.1%}")
         source = snapshot_download(NAME, allow_patterns=["*.json", "*.txt", "model.safetensors"])
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", source, "-p", "int4", "-e", "cpu"]
         subprocess.run([*builder, "-o", folders["builder"], "-c", temporary], check=True, capture_output=True)
-        loaded, floats = {name: genai.Model(str(path)) for name, path in folders.items()}, models.load_floats(NAME).float()
+        loaded, floats = (
+            {name: genai.Model(str(path)) for name, path in folders.items()},
+            models.load_floats(NAME).float(),
+        )
         exact = [floats(ids[None]).logits[0].log_softmax(-1) for ids in windows]
         speeds = {(name, length): 0.0 for length in (5, 500) for name in loaded}
         for name, length in list(speeds) * ROUNDS:
@@ -72,7 +80,8 @@ def main() -> None:
         for name, model in loaded.items():
             size = sum(path.stat().st_size for path in folders[name].glob("model.onnx*")) / 1e6
             kl = sum(divergence(model, *pair) for pair in zip(windows, exact, strict=True)) / len(windows)
-            print(f"{name:9}{size:6.1f} MB  KL {kl:.3f}  tokens/s after 5 and 500: {speeds[name, 5]:.1f}, {speeds[name, 500]:.1f}")
+            rates = f"{speeds[name, 5]:.1f}, {speeds[name, 500]:.1f}"
+            print(f"{name:9}{size:6.1f} MB  KL {kl:.3f}  tokens/s after 5 and 500: {rates}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """Helpers for testing passes and models: a graph diff in stable text, and the check against the dequantized twin."""
 
 import copy
+import math
 from collections.abc import Callable
+from os import PathLike
 from typing import Any
 
 import torch
@@ -37,6 +39,18 @@ def graph_diff(
     before = listing(program)
     passes.run(program, steps)
     return diff(before, listing(program))
+
+
+def onnx_listing(path: str | PathLike[str]) -> str:
+    """An exported file's operators that read a weight or are not ONNX's own, each with its weights' sizes."""
+    import onnx  # an extra
+
+    graph = onnx.load(path, load_external_data=False).graph
+    sizes = {each.name: "x".join(map(str, each.dims)) for each in graph.initializer if math.prod(each.dims) > 8}
+    lines = ((node, [sizes[name] for name in node.input if name in sizes]) for node in graph.node)
+    return "\n".join(
+        f"{node.domain}.{node.op_type}({', '.join(read)})".lstrip(".") for node, read in lines if node.domain or read
+    )
 
 
 def tolerance(dtype: torch.dtype, device: torch.device | str, layers: int = 1) -> float:

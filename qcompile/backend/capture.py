@@ -104,7 +104,9 @@ def _export(model: nn.Module, call: Call) -> tuple[ExportedProgram, dict[int, nn
         if isinstance(leaf, Tensor):
             shapes[leaf] = (Dim.AUTO,) * leaf.ndim
     # Size-oblivious, so that an example's batch of one is not taken for a promise.
-    with standing_in(inventory, stand_ins), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+    oblivious = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    uncached = torch._dynamo.config.patch(fake_tensor_cache_enabled=False)  # With so many sizes, it only costs time.
+    with standing_in(inventory, stand_ins), oblivious, uncached:
         return torch.export.export(model, call.args, call.kwargs, dynamic_shapes=shapes), hidden
 
 
@@ -119,7 +121,12 @@ def export(graph: nn.Module | ExportedProgram, example: object, options: Options
 
 
 def export_call(model: nn.Module, call: Call, options: Options) -> Program:
-    return _program_of(*_export(model, call), options)
+    program = _program_of(*_export(model, call), options)
+    slots = (slot for weight in take_inventory({"": model}).values() for slot in weight.slots)
+    reasons = {name: slot.left_float for slot in slots for name in slot.names}
+    for slot in (slot for weight in program.inventory.values() for slot in weight.slots):
+        slot.leave_float(reasons.get(slot.names[0]))
+    return program
 
 
 def _program_of(graph: ExportedProgram, hidden: dict[int, nn.Parameter], options: Options) -> Program:

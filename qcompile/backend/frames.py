@@ -1,10 +1,12 @@
 """What Dynamo is compiling: the model behind a graph, whether it can be captured whole, and how often."""
 
+import contextlib
+import gc
 import inspect
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +23,18 @@ from qcompile.weight import QuantizedWeight
 
 RECOMPILE_HEADROOM = 8
 CAPTURE_FAILURES = (Unsupported, UserError, FailOnRecompileLimitHit)  # why a call that must be one graph is not
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Tracing makes millions of objects that live to its end. Searching them for garbage is a tenth of its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def unwrap(model: nn.Module) -> nn.Module:

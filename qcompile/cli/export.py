@@ -16,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser)
     models.add_quantize_arguments(parser)
     parser.add_argument("output", type=Path, help="a new or empty directory")
-    parser.add_argument("--target", choices=["cpu", "cuda"], default="cpu", help="ONNX Runtime's provider; default: cpu")
+    parser.add_argument(
+        "--target", choices=["cpu", "cuda"], default="cpu", help="ONNX Runtime's provider; default: cpu"
+    )
     parser.add_argument("--int8-inputs", action="store_true", help="faster on a CPU, for an error that is printed")
     parser.add_argument("--standard-ops", action="store_true", help="for runtimes other than ONNX Runtime")
 

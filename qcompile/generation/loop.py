@@ -1,7 +1,6 @@
 """The decoding loop, as the function that transformers' `generate` calls once it has prepared everything."""
 
 import contextlib
-import gc
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import transformers
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
+from qcompile.backend.frames import collector_paused
 from qcompile.formats.bits import round_up
 from qcompile.generation import replay
 from qcompile.generation.cache import StepCache, is_readable
@@ -25,18 +25,6 @@ GROWTH = 1024  # the cache grows by this many tokens or by its own length, so a 
 
 class NotServed(Exception):
     """Raised before anything has changed. The message is the reason."""
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Tracing makes millions of objects that live to its end. Searching them for garbage is a tenth of its time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _cache_name(arguments: dict[str, Any]) -> str:
@@ -132,7 +120,7 @@ class Loop:
         # transformers 5.17 switches experts to a decode form for the loop. Later ones choose it on each call.
         decoding = getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)
         if self.step.is_whole is None:
-            with decoding(), _collector_paused():
+            with decoding(), collector_paused():
                 self._try_step(model, input_ids, model_kwargs)
         if not self.step.is_whole:
             raise NotServed("the model's decode step is not one graph")

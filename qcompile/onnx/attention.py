@@ -32,11 +32,11 @@ def _by_head(x: Tensor, heads: int) -> Tensor:
 
 
 def _half(table: Tensor, like: Tensor) -> Tensor:
-    return table[:, 0, :, : table.shape[-1] // 2].expand(like.shape[0], -1, -1)
+    return table[..., : table.shape[-1] // 2].flatten(1, -2).expand(like.shape[0], -1, -1)
 
 
 def _rotary(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
-    sizes = {"num_heads": heads, "rotary_embedding_dim": 2 * cos.shape[-1]}
+    sizes: dict[str, Any] = {"num_heads": heads, "rotary_embedding_dim": 2 * cos.shape[-1]}
     return torch.onnx.ops.symbolic("RotaryEmbedding", [x, cos, sin], sizes, dtype=x.dtype, shape=x.shape)
 
 
@@ -61,7 +61,11 @@ def _is_swap(node: Any) -> bool:
 
 
 def _has_equal_halves(node: Any) -> bool:
-    while packet(node) in (*CASTS, aten.cos, aten.sin) or (packet(node) is aten.mul and is_number(node.args[1])) or (packet(node) is aten.unsqueeze and node.args[1] == 1):
+    while (
+        packet(node) in (*CASTS, aten.cos, aten.sin)
+        or (packet(node) is aten.mul and is_number(node.args[1]))
+        or (packet(node) is aten.unsqueeze and node.args[1] == 1)
+    ):
         node = first(node)
     is_join = packet(node) is aten.cat and is_last_axis(node, arguments(node)["dim"])
     return is_join and len(first(node)) == 2 and first(node)[0] is first(node)[1]
@@ -94,9 +98,11 @@ class _Builder:
         """`[B, heads, S, D]` as `[B, S, heads * D]`, which it mostly was before."""
         B, heads, S, D = value(x).shape
         rotary = find_rotary(x) if self.opset >= 23 else None
-        tables = (rotary.cos, rotary.sin) if rotary else ()
+        tables: tuple[Node, ...] = (rotary.cos, rotary.sin) if rotary else ()
         if rotary and all(_has_equal_halves(each) and same_shape(value(each).shape[1:3], (1, S)) for each in tables):
             source = self.flat(at, rotary.x)
+            # From before their head axis, where the layers share them.
+            tables = tuple(first(each) if packet(each) is aten.unsqueeze else each for each in tables)
             return self.call(at, _rotary, source, *(self.once(at, _half, each, source) for each in tables), heads)
         if _is_swap(x) and packet(first(x)) in RESHAPES and same_shape(value(first(first(x))).shape, (B, S, heads * D)):
             return first(first(x))
@@ -123,11 +129,19 @@ def _refusal(given: dict[str, Any], keys: Any, values: Any) -> str | None:
     mask, query = given["attn_mask"], value(given["query"])
     if not keys or not values:
         return "its keys and values are not its own cache's"
-    if not is_tensor(mask) or value(mask).dtype != torch.bool or not same_shape(value(mask).shape[1:3], (1, query.shape[2])):
+    if (
+        not is_tensor(mask)
+        or value(mask).dtype != torch.bool
+        or not same_shape(value(mask).shape[1:3], (1, query.shape[2]))
+    ):
         return "it has no boolean mask for each position"
     if given["dropout_p"] or given["is_causal"] or not (given["scale"] is None or is_number(given["scale"])):
         return "it has dropout, the causal flag, or a scale that varies"
-    return None if query.shape[3] % 8 == 0 and query.shape[3] == value(values[0]).shape[3] else "its heads have an odd width"
+    return (
+        None
+        if query.shape[3] % 8 == 0 and query.shape[3] == value(values[0]).shape[3]
+        else "its heads have an odd width"
+    )
 
 
 def fuse_grouped_attention(program: Program, opset: int) -> None:
@@ -136,7 +150,8 @@ def fuse_grouped_attention(program: Program, opset: int) -> None:
         given = arguments(node)
         keys, values = _grown(given["key"]), _grown(given["value"])
         refusal = _refusal(given, keys, values)
-        if not refusal and any(user < node and user.op != "output" and not _feeds(user, node) for each in (keys, values) for user in each[0].users):  # type: ignore[index]
+        readers = (user for each in (keys, values) if each for user in each[0].users)
+        if not refusal and any(user < node and user.op != "output" and not _feeds(user, node) for user in readers):
             refusal = "its cache has a second reader"
         program.fusions.append(Fusion("grouped attention", node.name, refusal))
         if refusal or not keys or not values:

@@ -22,7 +22,9 @@ def session(path: Path | str, target: Target) -> Any:
     try:
         import onnxruntime
     except ModuleNotFoundError as error:
-        raise ImportError("the check needs qcompile's [onnxruntime] or [onnxruntime-gpu] extra; or pass check=False") from error
+        raise ImportError(
+            "the check needs qcompile's [onnxruntime] or [onnxruntime-gpu] extra; or pass check=False"
+        ) from error
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = 3
     settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
@@ -68,7 +70,9 @@ def check(path: Path, twin: nn.Module, calls: list[Call], target: Target) -> flo
     """The largest relative error. With one call, a second shape is made of it."""
 
     def reference(call: Call) -> list[Tensor]:
-        args, kwargs = torch.utils._pytree.tree_map_only(Tensor, lambda x: x.float().clone() if x.is_floating_point() else x.clone(), call)
+        args, kwargs = torch.utils._pytree.tree_map_only(
+            Tensor, lambda x: x.float().clone() if x.is_floating_point() else x.clone(), call
+        )
         return _tensors(twin(*args, **kwargs))
 
     running, worst, allowed = session(path, target), 0.0, allowed_error(twin, target)
@@ -78,5 +82,8 @@ def check(path: Path, twin: nn.Module, calls: list[Call], target: Target) -> flo
         worst = max(worst, compare_outputs(expected, found).relative_error)
         if not worst <= allowed:
             shapes = [list(each.shape) for each in _tensors(call)[:3]]
-            raise RuntimeError(f"ONNX Runtime differs from PyTorch by {worst:.1e} on inputs {shapes}, and {allowed:.1e} is allowed. No file was written")
+            raise RuntimeError(
+                f"ONNX Runtime differs from PyTorch by {worst:.1e} on inputs {shapes}, "
+                f"and {allowed:.1e} is allowed. No file was written"
+            )
     return worst

@@ -23,7 +23,9 @@ class WithCache(nn.Module):
         logits = self.model(**inputs, use_cache=True, **{self.cache_name: cache}).logits
         return [logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))]
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, past: list[Tensor]) -> list[Tensor]:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, past: list[Tensor]
+    ) -> list[Tensor]:
         length, layers = attention_mask.shape[1] - input_ids.shape[1], []
         for keys, values in zip(past[::2], past[1::2], strict=True):
             layers.append(layer := transformers.DynamicLayer())  # A sliding window is kept whole, and masked.
@@ -35,14 +37,20 @@ class WithCache(nn.Module):
     @torch.no_grad()
     def sample(self, batch: int, old: int, new: int, padding: int = 0) -> Call:
         """A call on seeded tokens, whose first row starts with padding."""
-        ids = torch.randint(self.model.config.get_text_config().vocab_size, (batch, old + new), generator=torch.Generator().manual_seed(old))
+        ids = torch.randint(
+            self.model.config.get_text_config().vocab_size,
+            (batch, old + new),
+            generator=torch.Generator().manual_seed(old),
+        )
         mask = torch.ones_like(ids)
         mask[0, :padding] = 0
         positions, first = (mask.cumsum(1) - 1).clamp(min=0), slice(max(old, 1))
         inputs = {"input_ids": ids[:, first], "attention_mask": mask[:, first], "position_ids": positions[:, first]}
         _, *past = self._call(transformers.DynamicCache(), **inputs)
         if not past or not all(torch.is_tensor(each) and each.ndim == 4 for each in past):
-            raise ValueError(f"a {type(self.model).__name__} has no plain KV cache. Pass an example, to export it with none")
+            raise ValueError(
+                f"a {type(self.model).__name__} has no plain KV cache. Pass an example, to export it with none"
+            )
         rest = ids[:, old:].clone(), mask, positions[:, old:].clone()
         return Call((*rest, [each[:, :, :old].clone() for each in past]), {})
 
@@ -77,13 +85,27 @@ def genai_config(model: Any, cache_shapes: list[Any], shares_buffers: bool, targ
         "num_key_value_heads": cache_shapes[0][1],
         "num_hidden_layers": len(cache_shapes) // 2,
         "inputs": names | {"past_key_names": "past_key_values.%d.key", "past_value_names": "past_key_values.%d.value"},
-        "outputs": {"logits": "logits", "present_key_names": "present.%d.key", "present_value_names": "present.%d.value"},
+        "outputs": {
+            "logits": "logits",
+            "present_key_names": "present.%d.key",
+            "present_value_names": "present.%d.value",
+        },
     }
     length, padding = getattr(config, "max_position_embeddings", None) or 2048, generation.pad_token_id
     tokens = {"bos_token_id": generation.bos_token_id or 0, "eos_token_id": ends}
     tokens["pad_token_id"] = padding if padding is not None else ends[0] if isinstance(ends, list) else ends
-    sampling = {key: each for key in ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty") if (each := getattr(generation, key)) is not None}
+    sampling = {
+        key: each
+        for key in ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+        if (each := getattr(generation, key)) is not None
+    }
     return {
-        "model": {"type": "decoder", "vocab_size": config.vocab_size, "context_length": length, **tokens, "decoder": decoder},
+        "model": {
+            "type": "decoder",
+            "vocab_size": config.vocab_size,
+            "context_length": length,
+            **tokens,
+            "decoder": decoder,
+        },
         "search": {"max_length": length, "past_present_share_buffer": shares_buffers, **sampling},
     }

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from qcompile import api, passes
 from qcompile.backend import capture, frames
 from qcompile.backend.capture import Call
+from qcompile.backend.frames import collector_paused
 from qcompile.calibration.samples import writes_text
 from qcompile.onnx.attention import fuse_grouped_attention
 from qcompile.onnx.lowering import lower
@@ -42,7 +43,9 @@ def _copied(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
             return QuantizedWeight(tensor.packed.to(CPU), dtype or tensor.dtype, tensor.transposed)
         return tensor.detach().to(CPU, dtype if tensor.is_floating_point() else None)
 
-    memo: dict[int, Any] = {id(each): nn.Parameter(moved(each), False) if dtype else each for each in model.parameters()}
+    memo: dict[int, Any] = {
+        id(each): nn.Parameter(moved(each), False) if dtype else each for each in model.parameters()
+    }
     if dtype:  # A float32 buffer, such as rotary frequencies, keeps its precision in a model that was not float32.
         usual = next(model.parameters()).dtype
         memo |= {id(each): moved(each) if each.dtype == usual else each.to(CPU) for each in model.buffers()}
@@ -74,6 +77,7 @@ def _interface(model: nn.Module, call: Call) -> dict[str, Any]:
     return {"dynamic_shapes": shapes, "output_names": list(output) if is_named else None}
 
 
+@collector_paused()
 def export_onnx(
     model: nn.Module, example: object, path: str | PathLike[str], *, target: str = "cpu", int8_inputs: bool = False,
     standard_ops: bool = False, check: bool = True, input_names: Sequence[str] | None = None,
@@ -83,34 +87,40 @@ def export_onnx(
 
     With no example, a causal language model gets a KV cache. `int8_inputs` trades some accuracy for speed on a CPU.
     """
-    if target not in ("cpu", "cuda") or opset_version not in OPSETS:
-        raise ValueError(f"target is 'cpu' or 'cuda', and opset_version {OPSETS[0]} to {OPSETS[-1]}; got {target!r} and {opset_version!r}")
+    if target not in ("cpu", "cuda"):
+        raise ValueError(f"target is 'cpu' or 'cuda'; got {target!r}")
+    if opset_version not in OPSETS:
+        raise ValueError(f"opset_version is {OPSETS[0]} to {OPSETS[-1]}; got {opset_version!r}")
     if (int8_inputs or standard_ops) and (target != "cpu" or int8_inputs == standard_ops):
         raise ValueError("int8_inputs and standard_ops are for the target 'cpu', and exclude each other")
     if not (path := Path(path)).parent.is_dir() or path.is_dir():
         raise FileNotFoundError(f"{path} is not a file in a directory that exists")
     try:
         from qcompile.onnx import checking, files
-    except ModuleNotFoundError as error:
-        raise ImportError("exporting needs qcompile's [onnxruntime] or [onnxruntime-gpu] extra") from error
+    except ModuleNotFoundError as missing:
+        raise ImportError("exporting needs qcompile's [onnxruntime] or [onnxruntime-gpu] extra") from missing
     aim, own_passes = Target(target, int8_inputs, standard_ops), Options.parse({"passes": options.get("passes")}).passes
     small: Any = _copied(_quantized(model, example, options), aim.dtype)
-    has_cache, axis_names = example is None and writes_text(small), lambda _: {}
-    if has_cache:
+    axis_names: Callable[[str], dict[int, str]] | None = None
+    if has_cache := example is None and writes_text(small):
         from qcompile.onnx import decoders  # needs transformers
 
         small, axis_names = decoders.WithCache(small), decoders.axis_names
-        calls = [small.sample(2, 5, 3), small.sample(3, 9, 1, padding=2), small.sample(1, 0, 7)]
-        interface, calls = decoders.interface(calls[0]), [small.sample(1, 5, 3), *calls[1:]] + calls[:1]
+        traced = small.sample(2, 5, 3)
+        calls = [small.sample(1, 5, 3), small.sample(3, 9, 1, padding=2), small.sample(1, 0, 7)]
+        interface = decoders.interface(traced)
     else:
         if hasattr(getattr(small, "config", None), "use_cache"):
             small.config.use_cache = False
         first, *others = capture.calls(small, example)
         if others:
             raise ValueError("a graph has one path, so it takes one example")
-        calls = [tree_map_only(Tensor, lambda x: x.detach().to(CPU, aim.dtype if x.is_floating_point() else None, copy=True), first)]
-        interface = _interface(small, calls[0])
-    traced = calls.pop() if has_cache else calls[0]
+        calls = [
+            tree_map_only(
+                Tensor, lambda x: x.detach().to(CPU, aim.dtype if x.is_floating_point() else None, copy=True), first
+            )
+        ]
+        traced, interface = calls[0], _interface(small, calls[0])
     program = capture.export_call(small, traced, Options(passes=own_passes))
     passes.plan_weights(program)
     steps: list[Pass] = [each for each in passes.FUSE if each not in (passes.fuse_attention, passes.gather_counters)]

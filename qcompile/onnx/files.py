@@ -18,20 +18,66 @@ from qcompile.onnx.weights import DOMAIN, Target
 LARGEST_FILE = 2**31 - 2**27  # of weights, in protobuf's 2 GiB
 
 
-def finish(model: ir.Model, target: Target, axis_names: Callable[[str], dict[int, str]]) -> None:
+def _fuse_sums_into_norms(graph: ir.Graph) -> None:
+    """`RMSNormalization(a + b)` and the sum itself, as one operator."""
+    for norm in [node for node in graph if node.op_type == "RMSNormalization"]:
+        total, gain = norm.inputs
+        add = total.producer() if total is not None else None
+        if (
+            total is None
+            or add is None
+            or add.op_type != "Add"
+            or total.is_graph_output()
+            or norm.outputs[0].is_graph_output()
+        ):
+            continue
+        is_plain = (
+            total.shape is not None
+            and len(total.shape) == 3
+            and all(each and each.shape == total.shape for each in add.inputs)
+        )
+        if is_plain and gain is not None and gain.is_initializer() and norm.attributes.get_int("axis", -1) in (-1, 2):
+            eps = {"epsilon": norm.attributes.get_float("epsilon", 1e-5)}
+            fused = ir.node(
+                "SkipSimplifiedLayerNormalization", [*add.inputs, gain], eps, domain="com.microsoft", num_outputs=4
+            )
+            graph.insert_before(add, fused)
+            for old, new in ((norm.outputs[0], fused.outputs[0]), (total, fused.outputs[3])):
+                new.type, new.shape = old.type, old.shape
+                old.replace_all_uses_with(new)
+            graph.remove([norm, add], safe=True)
+
+
+def finish(model: ir.Model, target: Target, axis_names: Callable[[str], dict[int, str]] | None) -> None:
     for text in bodies(target, model.opset_imports[""]):
         function = ir.serde.deserialize_function(onnx.parser.parse_function(text))
         model.functions[function.identifier()] = function
     model.opset_imports.update({DOMAIN: 1, "com.microsoft": 1})
+    if not target.standard:
+        _fuse_sums_into_norms(model.graph)
     steps: list[ir.passes.PassBase] = [common.InlinePass()] * target.standard
-    steps += [common.IdentityEliminationPass(), common.CommonSubexpressionEliminationPass(), common.RemoveUnusedNodesPass()]
-    steps += [common.DeduplicateHashedInitializersPass(), common.RemoveUnusedFunctionsPass(), common.RemoveUnusedOpsetsPass()]
+    steps += [
+        common.IdentityEliminationPass(),
+        common.CommonSubexpressionEliminationPass(),
+        common.RemoveUnusedNodesPass(),
+    ]
+    steps += [
+        common.DeduplicateHashedInitializersPass(),
+        common.RemoveUnusedFunctionsPass(),
+        common.RemoveUnusedOpsetsPass(),
+    ]
     ir.passes.Sequential(*steps, common.ClearMetadataAndDocStringPass(), common.NameFixPass())(model)
     for value in (*model.graph.inputs, *model.graph.outputs):
-        if value.shape is not None:
+        if axis_names and value.shape is not None:
             names = axis_names(str(value.name))
-            value.shape = ir.Shape([each if isinstance(each, int) else names.get(i, each) for i, each in enumerate(value.shape)])
-    for value in (*model.graph.inputs, *model.graph.initializers.values(), *(each for node in model.graph.all_nodes() for each in node.outputs)):
+            value.shape = ir.Shape(
+                [each if isinstance(each, int) else names.get(i, each) for i, each in enumerate(value.shape)]
+            )
+    for value in (
+        *model.graph.inputs,
+        *model.graph.initializers.values(),
+        *(each for node in model.graph.all_nodes() for each in node.outputs),
+    ):
         value.metadata_props.clear()
         if value.producer() and not value.is_graph_output() and value.shape is not None and value.shape.is_dynamic():
             value.shape = None  # A runtime would plan its memory by these, though a cache may be longer than they say.

@@ -26,7 +26,9 @@ class SentenceEmbedding(nn.Module):
             raise ValueError(f"{name} puts a prompt before each text, which its tokenizer alone would not")
         self.model.tokenizer.model_max_length = self.model.max_seq_length
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> dict[str, Tensor]:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> dict[str, Tensor]:
         features = {"input_ids": input_ids, "attention_mask": attention_mask}
         features |= {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         return {"sentence_embedding": self.model(features)["sentence_embedding"]}
@@ -34,11 +36,19 @@ class SentenceEmbedding(nn.Module):
 
 def _example(model: Any, tokenizer: Any) -> Any:
     if tokenizer is not None and not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        return dict(tokenizer(["A short text.", "A text that is some words longer than that."], padding=True, return_tensors="pt"))
+        return dict(
+            tokenizer(
+                ["A short text.", "A text that is some words longer than that."], padding=True, return_tensors="pt"
+            )
+        )
     if model.main_input_name != "pixel_values":
         raise ValueError(f"a {type(model).__name__} needs an example: call qcompile.export_onnx from Python")
     size = model.config.image_size
-    return {"pixel_values": torch.randn(2, model.config.num_channels, size, size, generator=torch.Generator().manual_seed(0))}
+    return {
+        "pixel_values": torch.randn(
+            2, model.config.num_channels, size, size, generator=torch.Generator().manual_seed(0)
+        )
+    }
 
 
 def export_folder(model: Any, tokenizer: Any, directory: Path, **options: Any) -> Exported:

@@ -10,12 +10,15 @@ _FAST = [
     _LINEAR
     + """{
     steps = Cast<to = FLOATS>(scales)
-    y = com.microsoft.MatMulNBits<SIZES, bits: int = @bits, accuracy_level: int = @accuracy_level>(x, codes, steps, zero_points)
+    y = com.microsoft.MatMulNBits<SIZES, bits: int = @bits, accuracy_level: int = @accuracy_level>
+        (x, codes, steps, zero_points)
 }""",
     _EMBEDDING
     + """{
     steps = Cast<to = FLOATS>(scales)
-    y = com.microsoft.GatherBlockQuantized<bits: int = @bits, block_size: int = @block_size, gather_axis = 0, quantize_axis = 1>(codes, index, steps, zero_points)
+    y = com.microsoft.GatherBlockQuantized
+        <bits: int = @bits, block_size: int = @block_size, gather_axis = 0, quantize_axis = 1>
+        (codes, index, steps, zero_points)
 }""",
     """TableLinear<K, N, block_size, quant_type>(x, codes, scales) => (y) {
     steps = Cast<to = FLOATS>(scales)
@@ -73,5 +76,11 @@ _STANDARD = [
 
 def bodies(target: Target, opset: int) -> list[str]:
     others = f'"{DOMAIN}": 1' if target.standard else '"com.microsoft": 1'
-    head, floats = f'<domain: "{DOMAIN}", opset_import: ["": {opset}, {others}]>\n', "1" if target.name == "cpu" else "10"
-    return [head + text.replace("SIZES", _SIZES).replace("FLOATS", floats) for text in (_STANDARD if target.standard else _FAST)]
+    head, floats = (
+        f'<domain: "{DOMAIN}", opset_import: ["": {opset}, {others}]>\n',
+        "1" if target.name == "cpu" else "10",
+    )
+    return [
+        head + text.replace("SIZES", _SIZES).replace("FLOATS", floats)
+        for text in (_STANDARD if target.standard else _FAST)
+    ]

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from qcompile import ops
+from qcompile.formats import transforms
 from qcompile.kernels.fusion import Epilogue, Norm
 from qcompile.onnx.weights import Target, Weights
 from qcompile.plan.execution import packed_operands
-from qcompile.plan.program import Program, Recipe, arguments, aten, value
+from qcompile.plan.program import Program, Recipe, arguments, aten, is_pure, value
 
 
 def _normed(x: Tensor, norm: str | None = None, eps: float = 0.0, **rest: Any) -> Tensor:
@@ -45,9 +46,9 @@ class _Lowered(nn.Module):
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self.fused_linear(x, [] if bias is None else [bias])[0]
 
-    def fused_linear(self, x: Tensor, biases: list[Tensor], **settings: Any) -> list[Tensor]:
+    def fused_linear(self, x: Tensor, biases: list[Tensor], is_scaled: bool = False, **settings: Any) -> list[Tensor]:
         epilogue = Epilogue(*(settings.pop(field, None) for field in Epilogue._fields))
-        ys = self.weights(_normed(x, **settings))
+        ys = self.weights(_normed(x, **settings), is_scaled)
         return epilogue.apply([y + bias for y, bias in zip(ys, biases, strict=True)] if biases else ys)
 
     def embedding(self, index: Tensor, dtype: torch.dtype, scale: float, scale_tensor: Tensor | None) -> Tensor:
@@ -59,9 +60,18 @@ class _Lowered(nn.Module):
         return self.weights(identity)[0].T.to(dtype)
 
 
+def _gain_with_scales(program: Program, recipe: Recipe, given: dict[str, Any]) -> Tensor | None:
+    """A norm's gain times the column scales that follow it, which saves an operator."""
+    fmt, gain = recipe.format, program.weights.get(given.get("gain"))  # type: ignore[arg-type]
+    if gain is None or given["shift"] is not None or list(transforms.specs(fmt)) != ["column_scale"] or fmt.mixed:
+        return None
+    return ((gain.tensor.float() + given["plus_one"]) * recipe.pack().parts["column_scale"]).to(gain.tensor.dtype)
+
+
 def lower(program: Program, target: Target) -> GraphModule:
     """The program's module, with no qcompile op left, and no weight that it has packed."""
-    recipes, names = program.recipes_by_codes(), {}
+    recipes = program.recipes_by_codes()
+    names: dict[object, str] = {}
     nodes = list(program.calls(ops.linear, ops.fused_linear, ops.embedding, ops.dequantize))
 
     def read_by(node: Node) -> tuple[Recipe, ...]:
@@ -75,11 +85,14 @@ def lower(program: Program, target: Target) -> GraphModule:
             program.module.add_submodule(names[read], _Lowered(weights))
         given = {key: each for key, each in arguments(node).items() if key not in ("parts", "format", "formats")}
         with program.graph.inserting_before(node):
+            if (gain := _gain_with_scales(program, read[0], given)) is not None:
+                program.module.register_buffer(f"{node.name}_gain", gain)
+                given |= {"gain": program.graph.get_attr(f"{node.name}_gain"), "plus_one": False, "is_scaled": True}
             call = program.graph.call_module(names[read], (node.target._opname,), given)  # type: ignore[union-attr]
         program.replace(node, call)
     for node in program.calls(aten._assert_scalar.default, aten._assert_tensor_metadata.default):
         program.erase(node)  # ONNX has no assertions.
-    program.graph.eliminate_dead_code(lambda node: not _is_size_arithmetic(node))
+    program.graph.eliminate_dead_code(lambda node: not (is_pure(node) or _is_size_arithmetic(node)))
     for node in program.calls(ops.add_norm):
         node.target = _add_norm
     for node in (node for parts in program.parts.values() for node in parts if not node._erased):

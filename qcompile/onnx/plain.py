@@ -17,7 +17,9 @@ from qcompile.weight import EXPORTING, QuantizedWeight
 
 def _lowered(weight: QuantizedWeight, is_table: bool = False) -> Weights:
     if weight.dtype == torch.bfloat16:
-        raise ValueError("ONNX Runtime's quantized operators take no bfloat16: cast the model, or use qcompile.export_onnx")
+        raise ValueError(
+            "ONNX Runtime's quantized operators take no bfloat16: cast the model, or use qcompile.export_onnx"
+        )
     made, key = weight.lowered, is_table and weight.format.grid in ("nf4", "fp4")
     if key not in made:
         with _disable_current_modes(), unset_fake_temporarily(), torch._C.DisableTorchFunction():
@@ -38,7 +40,7 @@ def lower(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func is F.linear:
         return (lambda input, weight, bias=None: _product(input, weight, False, bias))(*args, **kwargs)
     if func in (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__) and not kwargs:
-        return _product(*args, True)  # type: ignore[call-arg]
+        return _product(args[0], args[1], True)
     if func in (torch.addmm, Tensor.addmm) and not kwargs:
         return _product(args[1], args[2], True, args[0])
     if func is F.embedding and kwargs.get("max_norm") is None and not args[1].transposed:

@@ -60,7 +60,11 @@ def _digits(fmt: Format, codes: Tensor, scale: Tensor) -> Planes:
     """Levels from a table, in base 16. Four digits hold any to 2**-15 of the largest, and two hold E2M1's exactly."""
     dtype, count = torch.int16 if fmt.bits == 8 else torch.uint8, 2 if fmt.grid == "e2m1" else 4
     every, zero = _every(dtype, fmt.bits), torch.zeros((), device=CPU)
-    levels = family_of(Format(fmt.bits, 1, 2, PER_ROW, scale_dtype=torch.float32, grid=fmt.grid)).levels(every, zero).nan_to_num(0)
+    levels = (
+        family_of(Format(fmt.bits, 1, 2, PER_ROW, scale_dtype=torch.float32, grid=fmt.grid))
+        .levels(every, zero)
+        .nan_to_num(0)
+    )
     unit = 2.0 ** math.floor(math.log2(levels.abs().max()) + 1) / (8 * 16 ** (count - 1))
     whole = (levels / unit).round().int() + 8 * 16 ** (count - 1)
     table = torch.stack([pack_bits((whole >> 4 * i & 15).byte(), 4) for i in range(count)], 1)
@@ -80,7 +84,9 @@ def _lattice(fmt: Format, codes: Tensor, scale: Tensor) -> tuple[list[Planes], T
     return found, scale * offset
 
 
-def planes_of(fmt: Format, codes: Tensor, scale: Tensor, zero: Tensor, whole_bytes: bool) -> tuple[list[Planes], Tensor | None]:
+def planes_of(
+    fmt: Format, codes: Tensor, scale: Tensor, zero: Tensor, whole_bytes: bool
+) -> tuple[list[Planes], Tensor | None]:
     """And the offsets, if any. With `whole_bytes`, 8-bit affine codes stay as they are."""
     family, scale = family_of(fmt).name, scale.float()
     if family == "lattice":

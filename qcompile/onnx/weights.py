@@ -70,7 +70,9 @@ class Core(nn.Module):
 
         zeros = by_block([zero for each in found for zero in each.zeros])
         tensors["scales"] = _narrowest(by_block([scale for each in found for scale in each.scales]))
-        tensors["zero_points"] = pack_bits(pad_to(zeros, len(zeros), round_up(zeros.shape[1], 8 // self.bits)), self.bits)
+        tensors["zero_points"] = pack_bits(
+            pad_to(zeros, len(zeros), round_up(zeros.shape[1], 8 // self.bits)), self.bits
+        )
         tensors["offsets"] = None if offsets is None else offsets.expand(fmt.N, fmt.groups).to(self.target.dtype)
         for i, each in enumerate(found):
             stored = each.codes if each.table is not None else each.codes.view(fmt.N, -1, self.block * self.bits // 8)
@@ -87,7 +89,14 @@ class Core(nn.Module):
         for i in range(self.pieces):
             codes, table = self.get_buffer(f"codes{i or ''}"), getattr(self, f"table{i or ''}")
             blocks = (N, -1, self.block // 2)
-            pieces.append(codes if table is None else F.embedding(codes.int() % len(table), table.flatten(1)).unflatten(2, table.shape[1:]).transpose(1, 2).reshape(blocks))
+            pieces.append(
+                codes
+                if table is None
+                else F.embedding(codes.int() % len(table), table.flatten(1))
+                .unflatten(2, table.shape[1:])
+                .transpose(1, 2)
+                .reshape(blocks)
+            )
         scales, zeros = self.get_buffer("scales"), self.get_buffer("zero_points")
         scales = scales if self.target.has_functions and len(scales) == N else scales.to(self.target.dtype)
         whole = (each if len(each) == N else each.expand(N, -1) for each in (scales, zeros))
@@ -106,25 +115,36 @@ class Core(nn.Module):
         y = self._node("PackedLinear", [repeated, *self._operands()], shape, **sizes)
         if self.offsets is not None:
             width = min(fmt.group_width, fmt.K)
-            y = y + F.linear(F.pad(x, (0, fmt.groups * width - fmt.K)).unflatten(-1, (-1, width)).sum(-1), self.get_buffer("offsets"))
+            y = y + F.linear(
+                F.pad(x, (0, fmt.groups * width - fmt.K)).unflatten(-1, (-1, width)).sum(-1), self.get_buffer("offsets")
+            )
         return y if self.row_scale is None else y * self.get_buffer("row_scale")
 
     def rows(self, index: Tensor) -> Tensor:
         fmt, (codes, *tables) = self.format, self._operands()
         index = index.where(index >= 0, fmt.N)  # ONNX would count from the end, where torch raises
         sizes = {"bits": self.bits, "block_size": self.block, "gather_axis": 0, "quantize_axis": 1}
-        y = self._node("PackedEmbedding", [codes.flatten(1), index, *tables], (*index.shape, self.count * self.width), **sizes)
+        y = self._node(
+            "PackedEmbedding", [codes.flatten(1), index, *tables], (*index.shape, self.count * self.width), **sizes
+        )
         y = y.unflatten(-1, (self.count, -1)).sum(-2) if self.count > 1 else y
         y = y if self.width == fmt.K else y[..., : fmt.K]
         if self.offsets is not None:
-            y = y + F.embedding(index, self.get_buffer("offsets")).repeat_interleave(min(fmt.group_width, fmt.K), -1)[..., : fmt.K]
+            y = (
+                y
+                + F.embedding(index, self.get_buffer("offsets")).repeat_interleave(min(fmt.group_width, fmt.K), -1)[
+                    ..., : fmt.K
+                ]
+            )
         return y if self.row_scale is None else y * F.embedding(index, self.get_buffer("row_scale")[:, None])
 
 
 def _split(y: Tensor, widths: list[int]) -> Sequence[Tensor]:
     """torch's own would become a sequence, which is slower."""
     shapes, given = [(*y.shape[:-1], width) for width in widths], [y, torch.tensor(widths)]
-    return torch.onnx.ops.symbolic_multi_out("Split", given, {"axis": -1}, dtypes=[y.dtype] * len(widths), shapes=shapes)
+    return torch.onnx.ops.symbolic_multi_out(
+        "Split", given, {"axis": -1}, dtypes=[y.dtype] * len(widths), shapes=shapes
+    )
 
 
 class _Transforms(nn.Module):
@@ -133,7 +153,9 @@ class _Transforms(nn.Module):
         self.format = weight.format
         for name in names:
             part = weight.parts[name].to(CPU)
-            self.register_buffer(name, part.to(dtype) if name == "column_scale" else part)
+            self.register_buffer(
+                name, part.to({"column_scale": dtype, "permutation": torch.int64}.get(name, part.dtype))
+            )
 
     @property
     def parts(self) -> dict[str, Tensor]:
@@ -150,15 +172,21 @@ class Weights(nn.Module):
         own = ([name for name in transforms.specs(each.format) if name not in shared] for each in weights)
         self.after = nn.ModuleList(_Transforms(*each, target.dtype) for each in zip(weights, own, strict=True))
 
-    def forward(self, x: Tensor) -> list[Tensor]:
+    def forward(self, x: Tensor, is_scaled: bool = False) -> list[Tensor]:
         fmt: Format = self.before.format
         if transforms.only_scale_columns(fmt) and not fmt.mixed:
-            rows = x * self.before.get_buffer("column_scale") if fmt.column_scaled else x
+            rows = x * self.before.get_buffer("column_scale") if fmt.column_scaled and not is_scaled else x
         else:
             rows = transforms.transform_input(x, fmt, self.before.parts).to(x.dtype)
-        y, sides = self.core(inputs.rounded(rows, fmt.input_dtype)), [each for each in self.after if isinstance(each, _Transforms)]
+        y, sides = (
+            self.core(inputs.rounded(rows, fmt.input_dtype)),
+            [each for each in self.after if isinstance(each, _Transforms)],
+        )
         ys = _split(y, [each.format.core.N for each in sides]) if len(sides) > 1 else [y]
-        return [transforms.transform_output(y, each.format, each.parts).to(x.dtype) if each.parts else y for y, each in zip(ys, sides, strict=True)]
+        return [
+            transforms.transform_output(y, each.format, each.parts).to(x.dtype) if each.parts else y
+            for y, each in zip(ys, sides, strict=True)
+        ]
 
     def embed(self, index: Tensor) -> Tensor:
         rows, (after,) = self.core.rows(index), self.after
