@@ -15,6 +15,7 @@ from onnx_ir.passes import common
 from qcompile.onnx.functions import bodies
 from qcompile.onnx.weights import DOMAIN, Target
 
+SKIP_NORM = "SkipSimplifiedLayerNormalization"
 LARGEST_FILE = 2**31 - 2**27  # of weights, in protobuf's 2 GiB
 
 
@@ -38,9 +39,7 @@ def _fuse_sums_into_norms(graph: ir.Graph) -> None:
         )
         if is_plain and gain is not None and gain.is_initializer() and norm.attributes.get_int("axis", -1) in (-1, 2):
             eps = {"epsilon": norm.attributes.get_float("epsilon", 1e-5)}
-            fused = ir.node(
-                "SkipSimplifiedLayerNormalization", [*add.inputs, gain], eps, domain="com.microsoft", num_outputs=4
-            )
+            fused = ir.node(SKIP_NORM, [*add.inputs, gain], eps, domain="com.microsoft", num_outputs=4)
             graph.insert_before(add, fused)
             for old, new in ((norm.outputs[0], fused.outputs[0]), (total, fused.outputs[3])):
                 new.type, new.shape = old.type, old.shape
@@ -67,6 +66,8 @@ def finish(model: ir.Model, target: Target, axis_names: Callable[[str], dict[int
         common.RemoveUnusedOpsetsPass(),
     ]
     ir.passes.Sequential(*steps, common.ClearMetadataAndDocStringPass(), common.NameFixPass())(model)
+    for node in (node for node in model.graph if node.op_type == SKIP_NORM):
+        node.outputs[1].name = node.outputs[2].name = ""  # statistics, which cost time if they have a name
     for value in (*model.graph.inputs, *model.graph.outputs):
         if axis_names and value.shape is not None:
             names = axis_names(str(value.name))

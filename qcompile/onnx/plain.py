@@ -38,7 +38,8 @@ def _product(x: Any, weight: Any, transposed: bool, bias: Tensor | None = None) 
 def lower(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A call's result, or NotImplemented."""
     if func is F.linear:
-        return (lambda input, weight, bias=None: _product(input, weight, False, bias))(*args, **kwargs)
+        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+        return _product(given["input"], given["weight"], False, given.get("bias"))
     if func in (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__) and not kwargs:
         return _product(args[0], args[1], True)
     if func in (torch.addmm, Tensor.addmm) and not kwargs:

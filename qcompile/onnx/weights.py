@@ -69,6 +69,7 @@ class Core(nn.Module):
             return torch.cat([each.expand(height, fmt.groups)[:, group] for each in tables], 1)
 
         zeros = by_block([zero for each in found for zero in each.zeros])
+        self.is_symmetric = bool((zeros == 2 ** (self.bits - 1)).all()) and not self.target.standard
         tensors["scales"] = _narrowest(by_block([scale for each in found for scale in each.scales]))
         tensors["zero_points"] = pack_bits(
             pad_to(zeros, len(zeros), round_up(zeros.shape[1], 8 // self.bits)), self.bits
@@ -110,9 +111,10 @@ class Core(nn.Module):
             scales = self.get_buffer("scales") if self.target.has_functions else self.get_buffer("scales").to(x.dtype)
             given = [rows, self.get_buffer("codes"), scales]
             return self._node("TableLinear", [*given], shape, K=self.width, quant_type=BNB_TYPES[fmt.grid], **sizes)
+        codes, scales, zeros = self._operands()  # With no zero points, the runtime's kernel is faster.
         repeated = torch.cat([rows] * self.count, -1) if self.count > 1 else rows
         sizes |= {"K": self.count * self.width, "bits": self.bits, "accuracy_level": 4 * self.target.int8_inputs}
-        y = self._node("PackedLinear", [repeated, *self._operands()], shape, **sizes)
+        y = self._node("PackedLinear", [repeated, codes, scales, *[zeros] * (not self.is_symmetric)], shape, **sizes)
         if self.offsets is not None:
             width = min(fmt.group_width, fmt.K)
             y = y + F.linear(
