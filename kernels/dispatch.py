@@ -2,15 +2,17 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qcompile.formats import inputs, transforms
+from qcompile.formats import inputs, stacks, transforms
 from qcompile.formats.format import Format, LayoutName
-from qcompile.formats.packed import PackedWeight
+from qcompile.formats.packed import PackedWeight, unstacked
+from qcompile.formats.stacks import Choice
 from qcompile.kernels.fusion import Attention, Epilogue, Layer, Norm
 
 
@@ -52,6 +54,28 @@ def fused_linear(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Ep
     layers, norm, epilogue = list(map(_dense, layers)), norm and _dense(norm), _dense(epilogue)
     ys = _kernels("tiled").fused_linear(rows, layers, norm, epilogue)
     return [y.view(shape) for y, shape in zip(ys, shapes, strict=True)]
+
+
+def _by_matrix(x: Tensor, fmt: Format, parts: list[Tensor], choice: Choice, width: int, product: Callable) -> Tensor:
+    """Calls `product` once for each matrix that has rows."""
+    y, indices = x.new_empty((len(x), width)), choice.indices(len(x), fmt.matrices)
+    for index, rows in enumerate(indices.argsort().split(indices.bincount().tolist())):
+        if len(rows):
+            y[rows] = product(x[rows], *stacks.matrix_of(fmt, parts, index))[:, :width]
+    return y
+
+
+def stacked_linear(x: Tensor, fmt: Format, parts: list[Tensor], choice: Choice) -> Tensor:
+    if fmt.layout == "tiled" and len(x):
+        return _kernels("tiled").stacked_linear(x.contiguous(), Layer(fmt, parts), _dense(choice))
+    return _by_matrix(x, fmt, parts, choice, fmt.N, functools.partial(linear, bias=None))
+
+
+def stacked_gradient(grad: Tensor, fmt: Format, parts: list[Tensor], choice: Choice) -> Tensor:
+    def product(rows: Tensor, *matrix: Any) -> Tensor:
+        return rows @ dequantize(matrix[0], matrix[1], grad.dtype)[: fmt.N]
+
+    return _by_matrix(grad, fmt, parts, choice, fmt.K, product)
 
 
 def add_norm(x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
@@ -97,6 +121,6 @@ def embedding(index: Tensor, fmt: Format, parts: list[Tensor], dtype: torch.dtyp
 
 def dequantize(fmt: Format, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
     if not transforms.specs(fmt):
-        return _kernels(fmt.layout).core(fmt, parts, dtype)
+        return unstacked(_kernels(fmt.layout).core(fmt.core, parts, dtype), fmt)
     core = _kernels(fmt.layout).core(*Layer(fmt, parts).core[:2], torch.float32)
     return transforms.restore(core, fmt, PackedWeight.of(fmt, parts).parts).to(dtype).contiguous()

@@ -12,13 +12,15 @@ straight from global memory. Four things keep the arithmetic well under the time
 - An RMS norm's factor is the same along a row, so it is applied late, to the outputs. That needs bfloat16's range. Any
   other norm reads its one row twice.
 
+With a stack, a block has one row and reads that row's matrix.
+
 Column `c` of B is span `c // rows` of row `c % rows`. `F` is a `Shape`, `T` a `FewRowsTile`, and `J` a `Job`.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from qcompile.kernels import chain, tables
+from qcompile.kernels import chain, stacks, tables
 from qcompile.kernels.elementwise import activate, amplify, statistics
 from qcompile.kernels.fragments import (
     add_squares,
@@ -26,6 +28,7 @@ from qcompile.kernels.fragments import (
     by_column,
     decode,
     diagonal,
+    in_each_warp,
     issue_loads,
     multiply,
     plane_words,
@@ -210,8 +213,8 @@ def _own(options: gl.tuple, side: gl.constexpr, J: gl.constexpr) -> gl.tensor:
 @gluon.jit(do_not_specialize=["M"])
 def few_rows_kernel(
     X: gl.tensor, Codes: gl.tuple, Scales: gl.tuple, Zeros: gl.tuple, Biases: gl.tuple, Ys: gl.tuple, Gain: gl.tensor,
-    Shift: gl.tensor, Columns: gl.tensor, Residual: gl.tensor, eps: gl.float32, M: gl.int32, F: gl.constexpr,
-    T: gl.constexpr, J: gl.constexpr, CHAINED: gl.constexpr,
+    Shift: gl.tensor, Columns: gl.tensor, Residual: gl.tensor, Choice: gl.tensor, eps: gl.float32, M: gl.int32,
+    F: gl.constexpr, T: gl.constexpr, J: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     STEP: gl.constexpr = T.warps * T.spans * T.span
     STEPS: gl.constexpr = (F.K + STEP - 1) // STEP
@@ -221,10 +224,14 @@ def few_rows_kernel(
     chain.release(CHAINED)
     N = _own(J.widths, 0, J)
     first = (gl.program_id(0) - _own(J.starts, 0, J)) * EACH
-    strips, totals, fetched = (), (), ()
+    strips, totals, fetched, above = (), (), (), 0
+    if Choice is not None:
+        chain.wait(CHAINED)
+        matrix = stacks.matrix_of_row(Choice, gl.program_id(1), in_each_warp(J.slots), J)
+        above = stacks.first_output(matrix, N) // 16
     for side in gl.static_range(J.sides):
         for s in gl.static_range(EACH):
-            strip = gl.minimum(first + s, (N - 1) // 16).to(gl.int64)
+            strip = (above + gl.minimum(first + s, (N - 1) // 16)).to(gl.int64)
             codes, entry = _own(Codes, side, J) + strip * (F.tiles * 32 * min(F.stored, 4)), strip * (F.groups * 16)
             zeros = Zeros[0] if F.has_table else _own(Zeros, side, J) + entry
             strips += ((codes, _own(Scales, side, J) + entry, zeros),)

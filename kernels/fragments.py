@@ -18,6 +18,17 @@ def axis(size: gl.constexpr, dim: gl.constexpr, L: gl.constexpr) -> gl.tensor:
         return gl.arange(0, size, layout=gl.SliceLayout(0, gl.SliceLayout(1, L)))[None, :][:, None, :]
 
 
+@gluon.constexpr_function
+def _repeated_layout(warps: int) -> gl.SliceLayout:
+    return gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [warps, 1], [1, 0]))
+
+
+@gluon.jit
+def in_each_warp(size: gl.constexpr) -> gl.tensor:
+    """`arange(size)`, whose reductions need no barrier."""
+    return gl.arange(0, size, layout=_repeated_layout(gl.num_warps()))
+
+
 @gluon.jit
 def stack(tensors: gl.tuple, first: gl.constexpr, stride: gl.constexpr) -> gl.tensor:
     """Every `stride`th tensor from `first`, joined on new last axes, in order."""

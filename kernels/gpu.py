@@ -11,6 +11,7 @@ from qcompile.formats import inputs
 from qcompile.formats.bits import round_up
 from qcompile.formats.format import Format
 from qcompile.formats.packed import part_specs
+from qcompile.formats.stacks import Choice
 from qcompile.formats.transforms import scale_columns
 from qcompile.kernels.fusion import WIDEST_NORM, Epilogue, Layer, Norm
 from qcompile.kernels.gpu_elementwise import (
@@ -130,7 +131,7 @@ def _products(
         if way == "few rows":
             launches = [few_rows_launch(card, x, layers, ys, norm, columns, epilogue)]
         else:
-            launches = many_rows_launches(card, x.clone() if x.data_ptr() % 16 else x, unit, layers, ys, epilogue)
+            launches = many_rows_launches(card, x, unit, layers, ys, epilogue)
     for launch in launches:
         launch.run()
     return ys[: len(widths)]
@@ -161,6 +162,22 @@ def fused_linear(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Ep
     if layers[0].format.permuted:
         x, norm = _permuted(x, norm, layers[0].part("permutation")), None
     return _products(x, [layer.core for layer in layers], norm, layers[0].columns, layers[0].format.mixed, epilogue)
+
+
+def stacked_linear(x: Tensor, layer: Layer, choice: Choice) -> Tensor:
+    """Few rows each read their own matrix. Many are grouped, so that each matrix is read once."""
+    card, fmt, y = card_of(x.device), layer.format, x.new_empty((len(x), layer.format.N))
+    if card.capability >= 80 and not fmt.is_e4m3 and 2 * len(x) <= min(3 * fmt.matrices, 2**16):
+        few_rows_launch(card, x, [layer], [y], None, None, Epilogue(), choice).run()
+    elif not choice.grouped:
+        indices, order = choice.indices(len(x), fmt.matrices).sort()
+        ends = torch.searchsorted(indices, torch.arange(fmt.matrices, device=x.device), right=True, out_int32=True)
+        y.index_copy_(0, order, stacked_linear(x[order], layer, Choice(ends, True)))
+    elif card.capability >= 80 and x.itemsize == 2 and fmt.K % 8 == 0:
+        many_rows_launches(card, x, None, [layer], [y], Epilogue(), choice.tensor)[0].run()
+    else:
+        matmul_launch(card, x, layer, y, choice.tensor).run()
+    return y
 
 
 def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> Tensor:

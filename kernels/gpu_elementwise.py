@@ -7,7 +7,7 @@ from qcompile.formats.bits import ceil_div
 from qcompile.formats.format import Format
 from qcompile.kernels.elementwise import epilogue_kernel, norm_kernel
 from qcompile.kernels.fusion import Epilogue, Norm
-from qcompile.kernels.launch import Card, Launch, constants
+from qcompile.kernels.launch import Card, Launch, checks, constants
 from qcompile.kernels.portable import gather_kernel
 from qcompile.kernels.rounding import round_matrix_kernel, round_rows_kernel
 from qcompile.kernels.tiles import Shape, power_of_two
@@ -22,7 +22,7 @@ def gather_launch(
         gather_kernel,
         (ceil_div(len(y), rows) * ceil_div(fmt.K, columns),),
         (y, index, *parts[:3], len(y), *factor, fmt.N, constants(Shape.of(fmt, card.has_ptx)), rows, columns),
-        {"debug": index is not None, "sanitize_overflow": False},  # `debug` keeps the check of the index
+        checks(index is not None),
     )
 
 

@@ -52,6 +52,8 @@ def sizes_for(card: Card, few: bool, input_bytes: int, width: int, sides: int) -
     if input_bytes == 4:
         return Sizes(64, 32, 32, 1 if few else 4, 4, 1)
     B = 64 if width <= 4096 else 128
+    if not few and card.has_wgmma and 8192 < width <= 32768 // sides:  # so that the left matrix is made only once
+        return Sizes(B, 128 // sides, 128, 8, 8, 2) if width <= 16384 else Sizes(B, 128, 256, 16, 8, 1)
     return Sizes(B, 16, 256 if card.has_wgmma else 128, 1, 8, 1) if few else Sizes(B, 64, 64, 4, 4, 2)
 
 

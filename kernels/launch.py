@@ -49,6 +49,11 @@ class Launch(NamedTuple):
             self.kernel[self.grid](*self.arguments, **self.options, enable_fp_fusion=True)
 
 
+def checks(wanted: bool) -> dict[str, bool]:
+    """The launch options that keep a kernel's own assertions, and add no others."""
+    return {"debug": wanted, "sanitize_overflow": False}
+
+
 class Constants:
     """A record of settings as one constexpr argument, whose fields Triton code reads as constants.
 

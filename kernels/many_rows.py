@@ -7,6 +7,7 @@ On sm_90, four more warps keep the ring of stages full, and the eight decode a s
 before it. On other cards the eight do their own copies, and use `mma`.
 
 Where outputs are too few to fill the card, blocks split K, and `sum_splits_kernel` adds their sums in a fixed order.
+With a stack, the rows are grouped by matrix, and `Ends` says where each one's end.
 `F` is a `Coding`, `T` a `ManyRowsTile`, and `J` a `Job`.
 """
 
@@ -15,9 +16,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from qcompile.kernels import chain, operands, staging
+from qcompile.kernels import chain, operands, stacks, staging
 from qcompile.kernels.elementwise import activate
-from qcompile.kernels.fragments import issue_loads
+from qcompile.kernels.fragments import in_each_warp, issue_loads
 from qcompile.kernels.staging import OUTPUTS, indices, rows_layout
 
 NEIGHBOURS = gl.constexpr(8)  # blocks of rows that run side by side, and so share weights and inputs through L2
@@ -195,19 +196,27 @@ def _load_and_sum(ring: gl.tuple, source: gl.tuple, X: gl.tensor, rows: gl.tenso
 @gluon.jit(do_not_specialize=["M"])
 def many_rows_kernel(
     Codes: gl.tuple, Scales: gl.tuple, Zeros: gl.tuple, Units: gl.tuple, X: gl.tensor, Tail: gl.tensor,
-    InputUnit: gl.tensor, Partials: gl.tensor, Biases: gl.tuple, Ys: gl.tuple, Residual: gl.tensor, widths: gl.tuple,
-    M: gl.int32, K: gl.int32, stride: gl.int32, J: gl.constexpr, F: gl.constexpr, T: gl.constexpr,
+    InputUnit: gl.tensor, Ends: gl.tensor, Partials: gl.tensor, Biases: gl.tuple, Ys: gl.tuple, Residual: gl.tensor,
+    widths: gl.tuple, M: gl.int32, K: gl.int32, stride: gl.int32, J: gl.constexpr, F: gl.constexpr, T: gl.constexpr,
     CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     HEIGHT: gl.constexpr = T.rows + T.tail
     TURN: gl.constexpr = T.unrolled * T.slices * F.slice
     chain.release(CHAINED)
-    row_blocks = gl.cdiv(M, HEIGHT)
+    row_blocks = gl.cdiv(M, HEIGHT) if Ends is None else M // HEIGHT + J.matrices
     together = NEIGHBOURS * (gl.num_programs(0) // row_blocks)
     first_row, within = gl.program_id(0) // together * NEIGHBOURS, gl.program_id(0) % together
     side_by_side = gl.minimum(row_blocks - first_row, NEIGHBOURS)
     first_row, block = (first_row + within % side_by_side) * HEIGHT, within // side_by_side
     which, place = _locate(block, widths, J)
+    in_core = place
+    if Ends is not None:
+        chain.wait(CHAINED)
+        matrix, first_row, M = stacks.rows_of_block(Ends, first_row // HEIGHT, M, in_each_warp(J.slots), HEIGHT, J)
+        if first_row >= M:
+            return
+        above = stacks.first_output(matrix, place[1])
+        in_core = above + place[0], above + place[1]
     split, splits, turns = gl.program_id(1), gl.num_programs(1), gl.cdiv(K, TURN)
     span = split * turns // splits * TURN, (split + 1) * turns // splits * TURN, K
 
@@ -224,11 +233,11 @@ def many_rows_kernel(
         hopper.fence_async_shared()
         parts = (X, Tail) if T.tail else (X,)
         # TMA is slow to fill in rows past the end, so the last block of rows moves up, and repeats some.
-        top = gl.minimum(first_row, gl.maximum(M - HEIGHT, 0))
+        top = gl.minimum(first_row, gl.maximum(M - HEIGHT, 0)) if Ends is None else first_row
         totals = gl.warp_specialize(
             [
                 (_sum_loaded, (ring, arrived, per_unit, span, F, T)),
-                (_load, (ring, arrived, weights, place, parts, top, span, F, T)),
+                (_load, (ring, arrived, weights, in_core, parts, top, span, F, T)),
             ],
             [4],
             [T.loader_registers],
@@ -237,7 +246,7 @@ def many_rows_kernel(
             hopper.mbarrier.invalidate(arrived[stage % T.unrolled].index(stage))
         chain.wait(CHAINED)
     else:
-        source, top = staging.sources(weights, place, K, F), first_row
+        source, top = staging.sources(weights, in_core, K, F), first_row
         chain.wait(CHAINED)
         totals = _load_and_sum(ring, source, X + top.to(gl.int64) * stride, M - top, stride, per_unit, span, F, T)
 

@@ -4,11 +4,13 @@
     gather_kernel   y[i] = C[index[i]] * factor       an embedding, or with no index the whole core; bound by bytes
 
 Decoding is in float32, and so are sums. Offsets that can pass 2**31 are 64-bit. `F` is a `Shape`.
+With a stack, the rows are grouped by matrix, `Ends` says where each one's end, and `J` is a `Job`.
 """
 
 import triton
 import triton.language as tl
 
+from qcompile.kernels import stacks
 from qcompile.kernels.words import terms_of
 
 
@@ -104,17 +106,24 @@ def _scaled(terms: tl.tuple, Scale: tl.tensor, Zero: tl.tensor, n: tl.tensor, st
 
 @triton.jit(do_not_specialize=["M"])
 def matmul_kernel(X: tl.tensor, Codes: tl.tensor, Scale: tl.tensor, Zero: tl.tensor, Bias: tl.tensor, Y: tl.tensor,
-                  M: tl.int32, N: tl.constexpr, F: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-                  BLOCK_K: tl.constexpr) -> None:  # fmt: skip
+                  Ends: tl.tensor, M: tl.int32, N: tl.constexpr, F: tl.constexpr, J: tl.constexpr,
+                  BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr) -> None:  # fmt: skip
     K: tl.constexpr = F.K
     LAST: tl.constexpr = (N + 15) // 16 * 16 - 1
-    row_blocks = tl.cdiv(M, BLOCK_M)  # neighbouring blocks share their weights, which then come from L2
-    m = (tl.program_id(0) % row_blocks).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    row_blocks = tl.num_programs(0) // ((N + BLOCK_N - 1) // BLOCK_N)
+    block, above = tl.program_id(0) % row_blocks, 0  # neighbouring blocks share their weights, which then come from L2
+    top = block.to(tl.int64) * BLOCK_M
+    if Ends is not None:
+        matrix, own_top, M = stacks.rows_of_block(Ends, block, M, tl.arange(0, J.slots), BLOCK_M, J)
+        if own_top >= M:
+            return
+        top, above = own_top.to(tl.int64), stacks.first_output(matrix, N)
+    m = top + tl.arange(0, BLOCK_M)
     first = tl.program_id(0) // row_blocks * BLOCK_N
     # The weights are the left operand, each strip's even rows before its odd ones, as tensor cores hold them.
     i = tl.arange(0, BLOCK_N)
-    n = tl.minimum(first + i // 16 * 16 + i % 8 * 2 + i // 8 % 2, LAST)
-    pair = tl.minimum(first // 2 + tl.arange(0, BLOCK_N // 2), LAST // 2)
+    n = above + tl.minimum(first + i // 16 * 16 + i % 8 * 2 + i // 8 % 2, LAST)
+    pair = above // 2 + tl.minimum(first // 2 + tl.arange(0, BLOCK_N // 2), LAST // 2)
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for start in range(0, K, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)

@@ -41,6 +41,10 @@ class Decoding(NamedTuple):
         sizes, grid = (fmt.field_bits, family.stored_bits), "e4m3" if fmt.is_e4m3 else fmt.grid
         return Decoding(family.name, grid, *sizes, decodes, bool(family.table_spec), fmt.residual, centre, ptx)
 
+    @property
+    def is_plain_int4(self) -> bool:
+        return (self.grid, self.stored) == ("affine", 4)
+
 
 class Shape(NamedTuple):
     """What a kernel needs to know of a weight's rows."""
@@ -152,8 +156,10 @@ def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1
     sets = 2 if takes_two_sets(M, N, shape, input_bytes) else 1
     if sets == 2:
         strips, most_warps, depth, registers = (
-            (4, 8, 2, 255) if N > 4224 else (2, 16, 2, 128) if long else (2, 8, 4, 255)
+            (4, 8, 2, 255) if N > 4224 else (2, 16, 2, 128) if long else (2, 8, 2, 255)
         )
+    if rows == sides == 1 and shape.decoding.family != "affine" and not (plenty or long):
+        most_warps, depth, registers = 8, 0, 96  # decoding, not loading, is what takes the time
     if strips < sides:
         strips, depth = sides, depth // 2
     warps = min(most_warps, power_of_two(shares))
@@ -161,7 +167,7 @@ def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1
         warps = 4  # too many of eight would idle in the last step
     steps = ceil_div(shares, warps)
     depth = 0 if steps > LONGEST_UNROLL else min(depth, steps)
-    if rows == 1 and strips == 1 and depth < 2:
+    if rows == 1 and strips == 1 and depth < 2 and registers == 128:
         registers = 80
     return FewRowsTile(rows, strips, warps, spans, span, depth, 255 if input_bytes == 4 else registers, sets)
 
@@ -175,15 +181,20 @@ def _microseconds(card: Card, M: int, blocks: int, K: int, coding: Coding, heigh
 
 
 @functools.lru_cache(maxsize=4096)
-def many_rows_tile(card: Card, M: int, blocks: int, K: int, coding: Coding) -> tuple[ManyRowsTile, int]:
-    """The tile, and the number of splits of K. `blocks` counts those along the outputs."""
-    most_splits = min(max(K // 512, 1), 8)
+def many_rows_tile(
+    card: Card, M: int, blocks: int, K: int, coding: Coding, matrices: int = 0
+) -> tuple[ManyRowsTile, int]:
+    """The tile, and the number of splits of K. `blocks` counts those along one matrix's outputs."""
+    blocks, most_splits = (blocks * matrices, 1) if matrices else (blocks, min(max(K // 512, 1), 8))
     if card.has_wgmma and M > 64:
         choices = itertools.product((128, 160, 192, 256), range(1, most_splits + 1))
         (height, splits), residents = min(choices, key=lambda each: _microseconds(card, M, blocks, K, coding, *each)), 1
     else:
         height, residents = min(max(power_of_two(M), 16), 64), 2 if card.has_wgmma else 1
         splits = max(min(2 * card.multiprocessors // (blocks * ceil_div(M, height)), most_splits), 1)
+    is_long = (height, splits, K % 512, coding.group % 128) == (16, 1, 0, 0) and coding.decoding.is_plain_int4
+    if card.has_wgmma and is_long:  # two long stages beat more short ones
+        return ManyRowsTile.of(card, coding, height, 8, residents), splits
     widths = (1,) if not card.has_wgmma else (4, 2, 1) if height <= 32 else (2, 1)
     tiles = (ManyRowsTile.of(card, coding, height, slices, residents) for slices in widths)
     return next(tile for tile in tiles if tile.stages >= 3), splits

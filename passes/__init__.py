@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from qcompile.passes.decode_other_readers import decode_other_readers
 from qcompile.passes.fold_embedding_scale import fold_embedding_scale
 from qcompile.passes.fold_linear import fold_linear
+from qcompile.passes.fold_lookup import fold_lookup
 from qcompile.passes.fuse_activation import fuse_activation
 from qcompile.passes.fuse_additions import fuse_bias, fuse_residual
 from qcompile.passes.fuse_attention import fuse_attention
@@ -12,13 +13,20 @@ from qcompile.passes.fuse_norm import fuse_later_norm, fuse_norm
 from qcompile.passes.gather_counters import gather_counters
 from qcompile.passes.merge_linears import merge_linears
 from qcompile.passes.quantize_ops import quantize_embedding, quantize_linear
+from qcompile.passes.quantize_stacks import quantize_stacks
 from qcompile.passes.tidy import tidy
 from qcompile.passes.trace_inputs import trace_inputs
 from qcompile.plan import InvalidExecutionPlan, Program, build_plan, choose_recipes, validate
 from qcompile.plan.program import Pass
 
-CANONICALIZE: tuple[Pass, ...] = (fold_linear,)
-REWRITE: tuple[Pass, ...] = (quantize_linear, quantize_embedding, decode_other_readers, fold_embedding_scale)
+CANONICALIZE: tuple[Pass, ...] = (fold_linear, fold_lookup)
+REWRITE: tuple[Pass, ...] = (
+    quantize_linear,
+    quantize_embedding,
+    quantize_stacks,
+    decode_other_readers,
+    fold_embedding_scale,
+)
 FUSE: tuple[Pass, ...] = (
     tidy,
     fuse_bias,
@@ -70,6 +78,7 @@ __all__ = [
     "decode_other_readers",
     "fold_embedding_scale",
     "fold_linear",
+    "fold_lookup",
     "follow_recipes",
     "fuse_activation",
     "fuse_attention",
@@ -82,6 +91,7 @@ __all__ = [
     "plan_weights",
     "quantize_embedding",
     "quantize_linear",
+    "quantize_stacks",
     "run",
     "run_all",
     "tidy",

@@ -21,9 +21,9 @@ def decode_other_readers(program: Program) -> None:
         if not source.users:
             continue
         first, dense = min(source.users), value(source)
-        rows = dense.new_empty((fmt.N, fmt.K))
+        rows = dense.new_empty(fmt.shape)
         decoded = program.insert(first, ops.dequantize, parts, fmt.text, dense.dtype, val=rows)
         if recipe.transposed:
-            decoded = program.insert(first, aten.t.default, decoded, val=rows.t())
-            decoded = program.insert(first, aten.contiguous.default, decoded, val=rows.t().contiguous())
+            decoded = program.insert(first, aten.mT.default, decoded, val=rows.mT)
+            decoded = program.insert(first, aten.contiguous.default, decoded, val=rows.mT.contiguous())
         source.replace_all_uses_with(decoded)

@@ -3,6 +3,7 @@
     mm(x, V), matmul(x, V), einsum("...k,kn->...n", x, V)   ->  linear(x, t(V))
     addmm(bias, x, V)                                       ->  linear(x, t(V), bias)
     mm(W, x), matmul(W, x), mv(W, x)                        ->  linear(x.mT, W).mT
+    linear(x, W[start:end], bias)                           ->  linear(x, W)[..., start:end] + bias
 
 A bias that is not one value for each output becomes a separate `add`. Scaled `addmm`s are declined.
 """
@@ -11,8 +12,9 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from qcompile.passes.matching import piece
 from qcompile.plan.program import Program, arguments, aten, same_shape, value
-from qcompile.plan.uses import flips, weight_view
+from qcompile.plan.views import flips, weight_view
 
 PRODUCTS = (aten.mm.default, aten.matmul.default, aten.linalg_matmul.default, aten.mv.default)
 
@@ -65,6 +67,12 @@ def _transpose(program: Program, node: Node, matrix: Node) -> Node:
     return program.insert(node, aten.t.default, matrix, val=value(matrix).t())
 
 
+def add_bias(program: Program, node: Node, y: Node, bias: Node) -> Node:
+    if value(bias).dtype != (dtype := value(node).dtype):  # autocast would have cast it
+        bias = program.insert(node, aten.to.dtype, bias, dtype, val=value(bias).to(dtype))
+    return program.insert(node, aten.add.Tensor, y, bias)
+
+
 def _rewrite(program: Program, node: Node, product: Product) -> None:
     x, result, bias = product.x, value(node), product.bias
     weight = _transpose(program, node, product.matrix) if product.transposed else product.matrix
@@ -79,16 +87,28 @@ def _rewrite(program: Program, node: Node, product: Product) -> None:
     else:
         y = program.insert(node, aten.linear.default, x, weight, bias if fits else None)
     if bias is not None and not fits:
-        if value(bias).dtype != result.dtype:  # autocast would have cast it
-            bias = program.insert(node, aten.to.dtype, bias, result.dtype, val=value(bias).to(result.dtype))
-        y = program.insert(node, aten.add.Tensor, y, bias)
+        y = add_bias(program, node, y, bias)
     program.replace(node, y)
+
+
+def _widen(program: Program, node: Node) -> None:
+    """Attention over another sequence cuts one parameter into its projections."""
+    x, weight, bias = arguments(node).values()
+    if (rows := piece(weight, 0)) is None or not weight_view(program, rows.source):
+        return
+    whole = value(node).new_empty((*value(node).shape[:-1], len(value(rows.source))))
+    y = program.insert(node, aten.linear.default, x, rows.source, val=whole)
+    y = program.insert(node, aten.slice.Tensor, y, -1, rows.start, rows.end, val=whole[..., rows.start : rows.end])
+    y = program.insert(node, aten.contiguous.default, y)
+    program.replace(node, y if bias is None else add_bias(program, node, y, bias))
 
 
 def fold_linear(program: Program) -> None:
     for node in program.calls(aten._assert_tensor_metadata.default):
         if weight_view(program, node.args[0]):  # true of the weight when it was traced, and would keep its floats alive
             program.erase(node)
+    for node in program.calls(aten.linear.default):
+        _widen(program, node)
     for node in program.calls(aten.linear.default, aten.addmm.default, aten.einsum.default, *PRODUCTS):
         if not any(weight_view(program, source) for source in node.all_input_nodes):
             continue

@@ -18,7 +18,7 @@ from qcompile.kernels.fusion import ACTIVATIONS
 from qcompile.passes.linears import Linears, decide, find_linears, rebuild
 from qcompile.passes.matching import Piece, between, either_order, first, is_cast, obstacle, piece
 from qcompile.plan.program import Program, aten, value
-from qcompile.plan.uses import packet
+from qcompile.plan.views import packet
 
 SMOOTH = {aten.add, aten.mul, aten.neg, aten.pow, aten.square, aten.tanh, aten.erf, aten.sigmoid, aten.gelu, aten.silu}
 IN_PLACE = {aten.relu_, aten.silu_}

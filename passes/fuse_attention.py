@@ -19,7 +19,7 @@ from qcompile.passes.matching import between, first, in_dtype, is_number, is_siz
 from qcompile.passes.norms import FoundNorm, find_norm
 from qcompile.passes.rotary import find_rotary
 from qcompile.plan.program import Fusion, Program, arguments, aten, same_shape, value
-from qcompile.plan.uses import packet
+from qcompile.plan.views import packet
 
 KIND = "attention"
 

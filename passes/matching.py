@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from qcompile.plan.program import arguments, aten, is_pure, op_name, value
-from qcompile.plan.uses import packet
+from qcompile.plan.views import packet
 
 CASTS = {aten.to, aten._to_copy, aten.type_as}
 _CHECKS = {aten._assert_tensor_metadata, aten._assert_scalar, aten.sym_constrain_range_for_size}
@@ -69,18 +69,18 @@ class Piece(NamedTuple):
     end: int
 
 
-def piece(node: Any) -> Piece | None:
-    """The run of another tensor's last axis that a node is."""
-    if not is_tensor(node) or not value(node).ndim or type(width := value(node).shape[-1]) is not int:
+def piece(node: Any, axis: int = -1) -> Piece | None:
+    """The run along an axis of another tensor that a node is."""
+    if not is_tensor(node) or not value(node).ndim or type(width := value(node).shape[axis]) is not int:
         return None
     cut = first(node) if node.target is operator.getitem else node
     if packet(cut) not in (aten.slice, aten.chunk, aten.split, aten.split_with_sizes):
         return None
-    given, whole = arguments(cut), value(first(cut)).shape[-1]
-    if not is_last_axis(node, given["dim"]) or type(whole) is not int:
+    given, whole = arguments(cut), value(first(cut)).shape[axis]
+    if (given["dim"] - axis) % value(node).ndim or type(whole) is not int:
         return None
     if cut is not node:
-        start = sum(earlier.shape[-1] for earlier in value(cut)[: node.args[1]])
+        start = sum(earlier.shape[axis] for earlier in value(cut)[: node.args[1]])
     elif given["step"] == 1 and not isinstance(given["start"], Node):
         start = slice(given["start"], None).indices(whole)[0]
     else:

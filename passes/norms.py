@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from qcompile.passes.matching import either_order, first, is_cast, is_last_axis, is_number, is_tensor, uncast
 from qcompile.plan.program import arguments, aten, same_shape, value
-from qcompile.plan.uses import packet
+from qcompile.plan.views import packet
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from torch.fx import Node
 
 from qcompile import ops
 from qcompile.plan.program import Program, arguments, aten, value
-from qcompile.plan.uses import slot_read, weight_view
+from qcompile.plan.uses import slot_read
+from qcompile.plan.views import weight_view
 
 
 def _packed(program: Program, node: Node) -> tuple[list[Node], str] | None:
@@ -30,9 +31,11 @@ def _wants_gradient(program: Program, weight: Node) -> bool:
     return program.trainable and view is not None and program.weights[view.source].tensor.requires_grad
 
 
-def _borrow(program: Program, node: Node, quantized: Node, *float_arguments: Any) -> Node:
-    source = program.insert(node, node.target, *float_arguments)  # type: ignore[arg-type]
-    return program.insert(node, ops.borrow_gradient, quantized, source)
+def borrow(program: Program, node: Node, quantized: Node, *float_arguments: Any, fixed: Node | None = None) -> Node:
+    """The float op gives no gradient to `fixed`, which gets its own from the quantized one."""
+    detached = fixed and program.insert(node, aten.detach.default, fixed, val=value(fixed))
+    given = (detached if each is fixed else each for each in float_arguments)
+    return program.insert(node, ops.borrow_gradient, quantized, program.insert(node, node.target, *given))  # type: ignore[arg-type]
 
 
 def quantize_linear(program: Program) -> None:
@@ -41,7 +44,7 @@ def quantize_linear(program: Program) -> None:
             x, weight, bias = arguments(node).values()
             y = program.insert(node, ops.linear, x, *packed, bias)
             if _wants_gradient(program, weight):
-                y = _borrow(program, node, y, program.insert(node, aten.detach.default, x, val=value(x)), weight)
+                y = borrow(program, node, y, x, weight, fixed=x)
             program.replace(node, y)
 
 
@@ -51,5 +54,5 @@ def quantize_embedding(program: Program) -> None:
             given = arguments(node)
             y = program.insert(node, ops.embedding, given["indices"], *packed, value(node).dtype)
             if _wants_gradient(program, given["weight"]):
-                y = _borrow(program, node, y, *given.values())
+                y = borrow(program, node, y, *given.values())
             program.replace(node, y)

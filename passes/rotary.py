@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from qcompile.passes.matching import Piece, either_order, first, in_dtype, is_last_axis, is_tensor, piece, uncast
 from qcompile.plan.program import arguments, aten, value
-from qcompile.plan.uses import packet
+from qcompile.plan.views import packet
 
 
 class Rotary(NamedTuple):

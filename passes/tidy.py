@@ -13,7 +13,7 @@ from torch.fx import Node
 from qcompile import ops
 from qcompile.passes.matching import CASTS, first, is_tensor, obstacle
 from qcompile.plan.program import Program, arguments, aten, same_shape, value
-from qcompile.plan.uses import packet
+from qcompile.plan.views import packet
 
 RESHAPES = (aten.view, aten.reshape)
 

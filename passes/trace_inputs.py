@@ -17,7 +17,8 @@ from qcompile.passes.matching import CASTS, first, is_last_axis, is_tensor, piec
 from qcompile.passes.norms import find_any_norm
 from qcompile.plan.inventory import Weight
 from qcompile.plan.program import Program, Recipe, Source, aten, same_shape, value
-from qcompile.plan.uses import packet, slot_read, weight_view
+from qcompile.plan.uses import slot_read
+from qcompile.plan.views import packet, weight_view
 from qcompile.quantizers.columns import Estimate, Rows
 from qcompile.weight import QuantizedWeight
 

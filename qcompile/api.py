@@ -89,7 +89,7 @@ def quantize_floats(
     """`quantize`, for a model of which some may be quantized already."""
     jobs, left, reloader, given = _plan(model, example, calibration, bits, options)
     gc.collect()  # the graphs hold the floats, in cycles
-    calibrated = calibrate(model, jobs, given) if given else {}
+    calibrated = calibrate(model, [job for job in jobs if not job.format.matrices], given) if given else {}
     for job in progress(jobs, "quantizing", "weight"):
         job.fill(calibrated.pop(job).to(job.floats.device) if job in calibrated else job.pack())
         for slot in job.slots:

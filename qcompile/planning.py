@@ -39,6 +39,8 @@ class _NoProducts(TorchDispatchMode):
     """A product would first spell out its weight of zeros."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3):
+            return args[0].new_zeros(len(args[0]), args[1].shape[2])
         if func not in PRODUCTS:
             return func(*args, **kwargs or {})
         shape = func(*tree_map_only(Tensor, lambda each: each.to("meta"), args), **kwargs or {})

@@ -15,9 +15,9 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.onnx._internal.exporter import _flags as onnx_flags
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_map_only
 
-from qcompile import ops
+from qcompile import chosen, ops
+from qcompile.decoded import Coded, on_floats, read_only
 from qcompile.formats import transforms
 from qcompile.formats.format import FLOAT_DTYPES, SCHEMES, Format, dtype_name
 from qcompile.formats.packed import PackedWeight, fingerprint, part_specs
@@ -28,8 +28,8 @@ aten = torch.ops.aten
 COLUMNS = "_qcompile_columns"  # on floats that are copied into a weight: the column scales that it is to take
 
 
-class QuantizedWeight(Tensor):
-    """`[N, K]`, or `[K, N]` if `transposed`. Each part is an attribute under its own name."""
+class QuantizedWeight(Coded):
+    """`[N, K]`, or `[K, N]` if `transposed`, or a stack of those. Each part is an attribute under its own name."""
 
     format: Format
     transposed: bool
@@ -41,6 +41,8 @@ class QuantizedWeight(Tensor):
     def __new__(cls, packed: PackedWeight, dtype: torch.dtype, transposed: bool = False) -> "QuantizedWeight":
         N, K = packed.format.N, packed.format.K
         shape, strides = ((K, N), (1, K)) if transposed else ((N, K), (K, 1))
+        if matrices := packed.format.matrices:
+            shape, strides = (matrices, *shape), (N * K, *strides)  # type: ignore[assignment]
         return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=packed.device)
 
     def __init__(self, packed: PackedWeight, dtype: torch.dtype, transposed: bool = False) -> None:
@@ -63,7 +65,11 @@ class QuantizedWeight(Tensor):
     def dequantize(self) -> Tensor:
         """The float weight by the reference formula, with no kernel involved."""
         dense = self.packed.dequantize(self.dtype)
-        return dense.T.contiguous() if self.transposed else dense
+        return dense.mT.contiguous() if self.transposed else dense
+
+    def decoded(self) -> Tensor:
+        dense = ops.dequantize(self.tensors, self.format.text, self.dtype)
+        return dense.mT if self.transposed else dense
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedWeight({self.format.label}, {list(self.shape)}, {dtype_name(self.dtype)}, {self.device})"
@@ -100,7 +106,7 @@ class QuantizedWeight(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is Tensor.__setitem__ and isinstance(args[0], QuantizedWeight):
-            raise _read_only("item assignment")
+            raise read_only("item assignment")
         if onnx_flags._is_onnx_exporting and (result := _exported(func, args, kwargs)) is not NotImplemented:
             return result
         if func in _PACKED and (result := _PACKED[func](*args, **kwargs)) is not NotImplemented:
@@ -113,14 +119,15 @@ class QuantizedWeight(Tensor):
         kwargs = kwargs or {}
         if func in _PACKED and (result := _PACKED[func](*args, **kwargs)) is not NotImplemented:
             return result
+        if func in chosen.ORDERINGS and (flip := chosen.swaps_last_axes(args[0].ndim, *args[1:])) is not None:
+            return return_and_correct_aliasing(func, args, kwargs, _view(args[0], flip))
         if func in _OWN and isinstance(args[0], QuantizedWeight):
             result = _OWN[func](*args, **kwargs)
             return return_and_correct_aliasing(func, args, kwargs, result) if func.is_view else result
-        if (
-            result := func.decompose(*args, **kwargs)
-        ) is not NotImplemented:  # inference mode leaves `to` and such whole
+        is_choice = func in chosen.CHOICES and args[0].ndim == 3 and not is_fake(args[0])
+        if is_choice and (result := chosen.choose(func, *args)) is not NotImplemented:
             return result
-        return _on_floats(func, args, kwargs)
+        return on_floats(func, args, kwargs)
 
 
 EXPORTING: weakref.WeakValueDictionary[int, QuantizedWeight] = weakref.WeakValueDictionary()
@@ -147,67 +154,10 @@ class SavedWeight:
         return torch.nn.Parameter(weight, requires_grad=False) if parameter else weight
 
 
-class _DecodedView(Tensor):
-    """A view of a decoded copy. It refuses writes, since they would never reach the weight."""
-
-    values: Tensor  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls, values: Tensor) -> "_DecodedView":
-        view = Tensor._make_wrapper_subclass(
-            cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=values.device
-        )
-        view.values = values
-        return view
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.values)
-
-    def tolist(self) -> Any:
-        return self.values.tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        array = self.values.numpy(force=force)
-        array.flags.writeable = False
-        return array
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        result = func.decompose(*args, **kwargs or {})
-        return _on_floats(func, args, kwargs or {}) if result is NotImplemented else result
-
-
-def _read_only(what: object) -> RuntimeError:
-    return RuntimeError(
-        f"a quantized weight cannot be edited in place ({what}). Edit the floats that qcompile.dequantize gives, "
-        "and quantize again or pass them to the weight's copy_"
-    )
-
-
-def _decoded(weight: QuantizedWeight | _DecodedView) -> Tensor:
-    if isinstance(weight, _DecodedView):
-        return weight.values
-    dense = ops.dequantize(weight.tensors, weight.format.text, weight.dtype)
-    return dense.T if weight.transposed else dense
-
-
-def _on_floats(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    ours = (QuantizedWeight, _DecodedView)
-    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-    for argument in func._schema.arguments:
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            value = given.get(argument.name)
-            if any(isinstance(item, ours) for item in (value if isinstance(value, list | tuple) else [value])):
-                raise _read_only(func)
-    args, kwargs = tree_map_only(ours, _decoded, (args, kwargs))
-    result = func(*args, **kwargs)
-    return tree_map_only(Tensor, _DecodedView, result) if func.is_view and not is_fake(args[0]) else result
-
-
 def _product(x: Any, weight: Any, transposed: bool, bias: Tensor | None = None) -> Any:
-    if not isinstance(weight, QuantizedWeight) or weight.transposed != transposed or isinstance(x, QuantizedWeight):
+    if not isinstance(weight, QuantizedWeight) or (weight.transposed, weight.ndim) != (transposed, 2):
+        return NotImplemented
+    if isinstance(x, Coded):
         return NotImplemented
     if bias is not None and bias.shape != (weight.format.N,):
         y = ops.linear(x, weight.tensors, weight.format.text, None)
@@ -219,8 +169,18 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Te
     return NotImplemented if out else _product(input, weight, False, bias)
 
 
-def _matmul(input: Tensor, other: Tensor, **out: Tensor) -> Any:
-    return NotImplemented if out else _product(input, other, True)
+def _matmul(input: Tensor, other: Any = None, *out_dtype: object, **others: object) -> Any:
+    if out_dtype or others:
+        return NotImplemented
+    is_stacked = any(isinstance(each, QuantizedWeight) and each.ndim == 3 for each in (input, other))
+    return chosen.stack_product(input, other) if is_stacked else _product(input, other, True)
+
+
+def _grouped_mm(x: Tensor, stack: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    is_stack = isinstance(stack, QuantizedWeight) and stack.ndim == 3 and stack.transposed
+    if not is_stack or x.ndim != 2 or bias is not None or out_dtype:
+        return NotImplemented
+    return ops.stacked_linear(x, stack.tensors, stack.format.text, offs, "groups")  # type: ignore[attr-defined]
 
 
 def _addmm(bias: Tensor, x: Tensor, weight: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
@@ -242,7 +202,7 @@ def _view(weight: QuantizedWeight, flip: bool = False) -> QuantizedWeight:
 
 def _to_copy(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **_: object) -> Tensor:
     if dtype not in (None, *FLOAT_DTYPES):
-        return _decoded(weight).to(device=device, dtype=dtype)
+        return weight.decoded().to(device=device, dtype=dtype)
     moved = weight.packed.to(device or weight.device)
     # Even a cast must not share the parts: `copy_` on the result would write to this weight too.
     packed = moved.clone() if moved.device == weight.device else moved
@@ -269,7 +229,7 @@ def _copy(weight: QuantizedWeight, source: Tensor, non_blocking: bool = False) -
         columns = getattr(source, COLUMNS, kept) if fmt.column_scaled else kept
         source = source.to(weight.device, weight.dtype).expand(weight.shape)
         check_finite(source, "the copied tensor")
-        packed = round_to_nearest(source.T if weight.transposed else source, fmt, columns)
+        packed = round_to_nearest(source.mT if weight.transposed else source, fmt, columns)
     weight.packed.copy_(packed)
     return weight
 
@@ -278,10 +238,9 @@ def _copy(weight: QuantizedWeight, source: Tensor, non_blocking: bool = False) -
 _PACKED: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     aten.linear.default: _linear,
-    torch.matmul: _matmul,
-    Tensor.matmul: _matmul,
-    aten.matmul.default: _matmul,
-    aten.mm.default: _matmul,
+    **dict.fromkeys(chosen.MATMULS, _matmul),
+    torch._grouped_mm: _grouped_mm,
+    aten._grouped_mm.default: _grouped_mm,
     aten.addmm.default: _addmm,
     aten.embedding.default: _embedding,
 }
@@ -290,9 +249,6 @@ _PACKED: dict[Any, Callable[..., Any]] = {
 _OWN: dict[OpOverload, Callable[..., Tensor]] = {
     aten.detach.default: _view,
     aten.alias.default: _view,
-    aten.t.default: lambda weight: _view(weight, True),
-    aten.transpose.int: lambda weight, first, second: _view(weight, first % 2 != second % 2),
-    aten.permute.default: lambda weight, order: _view(weight, order[0] % 2 == 1),
     aten.clone.default: _to_copy,
     aten._to_copy.default: _to_copy,
     aten.empty_like.default: _empty_like,

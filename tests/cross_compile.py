@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from qcompile.formats.format import PER_ROW_SCHEMES, Format
 from qcompile.formats.packed import part_specs
+from qcompile.formats.stacks import Choice
 from qcompile.kernels import gpu, gpu_attention
 from qcompile.kernels.few_rows import few_rows_kernel
 from qcompile.kernels.fusion import Attention, Epilogue, Layer, Norm
@@ -50,12 +51,20 @@ def parts_of(fmt):
     return [torch.empty(spec.shape if name.endswith("rotation") else 0, dtype=spec.dtype) for name, spec in specs]
 
 
-def launches_of(card, x, layers, norm=None, epilogue=NO_EPILOGUE):
+def launches_of(card, x, layers, norm=None, epilogue=NO_EPILOGUE, op=gpu.fused_linear):
     """What the op would launch on that card."""
     seen = []
     with patch.object(gpu, "card_of", lambda device: card), patch.object(Launch, "run", lambda self: seen.append(self)):
-        gpu.fused_linear(x, layers, norm, epilogue)
+        op(x, layers, norm, epilogue)
     return seen
+
+
+def stacks(card):
+    fmt = Format(4, 512, 512, 128, "tiled", matrices=8)
+    for M, dtype, grouped in [(2, torch.half, False), (99, torch.half, True), (99, torch.float32, True)]:
+        choice = Choice(torch.zeros(8 if grouped else M, dtype=torch.int32), grouped)
+        x, layer = torch.empty(M, fmt.K, dtype=dtype), Layer(fmt, parts_of(fmt))
+        yield from launches_of(card, x, layer, choice, op=lambda *given: gpu.stacked_linear(*given[:3]))
 
 
 def footprint(launch, fmt, dtype):
@@ -134,7 +143,8 @@ def attentions(card):
 
 
 def launches(card):
-    return itertools.chain(linears(card), others(card), fused_linears(card), families(card), attentions(card))
+    kinds = (linears, others, fused_linears, families, stacks, attentions)
+    return itertools.chain.from_iterable(kind(card) for kind in kinds)
 
 
 def compile_for(launch):

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from qcompile import ops
 from qcompile.backend.cuda_graphs import Captured, warm_up
 from qcompile.plan.program import Program, arguments, aten, traced_size, value
-from qcompile.plan.uses import packet
+from qcompile.plan.views import packet
 
 KEPT = 8  # graphs, one for each cache in use
 MOST_COPIED = 2**20  # elements of an input that may move between calls

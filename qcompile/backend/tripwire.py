@@ -70,7 +70,8 @@ def arm(weight: Tensor) -> None:
 
 def checksum(weight: Tensor) -> Tensor:
     """For each row, the sum of its bit patterns times random 64-bit factors."""
-    bits = torch.atleast_2d(weight.detach()).view({2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.itemsize])
+    rows = torch.atleast_2d(weight.detach()).flatten(0, -2)
+    bits = rows.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.itemsize])
     seeded = torch.Generator().manual_seed(0)
     factors = torch.randint(-(2**63), 2**63 - 1, bits.shape[1:], generator=seeded, device="cpu").to(weight.device) | 1
     run = max(1, (2**18 if weight.is_cpu else 2**24) // bits.shape[1])

@@ -33,7 +33,7 @@ class Choice(NamedTuple):
 
 
 def _matrix(recipe: Recipe, like_weight: Tensor) -> Tensor:
-    return like_weight.detach().T if recipe.transposed else like_weight.detach()
+    return (like_weight.mT if recipe.transposed else like_weight).detach().flatten(0, -2)
 
 
 def _choices(program: Program) -> Iterator[list[Choice]]:
@@ -46,7 +46,8 @@ def _choices(program: Program) -> Iterator[list[Choice]]:
 
     def coded(recipe: Recipe, scheme: str, size: int) -> Recipe:
         N, K, layout = recipe.format.N, recipe.format.K, recipe.format.layout
-        return recipe.in_format(Format.of(scheme, N, K, PER_ROW if size > K else size, layout))
+        fmt = Format.of(scheme, N, K, PER_ROW if size > K else size, layout)
+        return recipe.in_format(replace(fmt, matrices=recipe.format.matrices))
 
     for key, recipes in groups.items():
         is_fixed = type(key) is tuple
@@ -86,8 +87,9 @@ def _costs(choices: list[Choice], sensitivities: dict[Weight, Tensor]) -> list[f
     scales = {key: recipe.columns() for key, recipe in columns.items()}
 
     def cost(recipe: Recipe) -> float:
-        rows = _matrix(recipe, recipe.weight.tensor)[:: max(recipe.format.N // TRIED_ROWS, 1)].float()
-        fmt = replace(recipe.format, N=len(rows), layout="canonical")
+        rows = _matrix(recipe, recipe.weight.tensor)
+        rows = rows[:: max(len(rows) // TRIED_ROWS, 1)].float()
+        fmt = replace(recipe.format, N=len(rows), layout="canonical", matrices=0)
         errors = (round_to_nearest(rows, fmt, scales[recipe.columns_key]).dequantize() - rows).square()
         relative = (errors / rows.square().mean(1, keepdim=True)).nan_to_num(0).mean(0)
         return float((relative * sensitivities.get(recipe.weight, usual / fmt.K)).sum())
@@ -112,7 +114,7 @@ def spend(sizes: list[list[int]], costs: list[list[float]], budget: float) -> li
 
 def check_budget(program: Program, bits: float) -> float:
     """Gives the budget in bytes, or refuses one that cannot be met."""
-    count = sum(recipe.format.N * recipe.format.K for recipe in set(program.recipes.values()))
+    count = sum(math.prod(recipe.format.shape) for recipe in set(program.recipes.values()))
     least = sum(min(choice.size for choice in choices) for choices in _choices(program))
     if least > bits * count / 8:
         raise ValueError(

@@ -93,12 +93,9 @@ class Filling:
     def _stored(self, name: str, like: Tensor) -> Tensor:
         if name not in self.source.manifest.get("weights", {}):
             return self.plain(name, like)
-        if like.ndim != 2:
-            raise CheckpointError(f"{self.source.tensors[name]}: it is a matrix, and the model's is {list(like.shape)}")
-        layer = Layer(self.source.tensors, name, like.shape[0], like.shape[1], self.device_of(like), taken=self.taken)
-        return native.read_weight(
-            layer, self.source.manifest["weights"][name], None if self.as_saved else self.dtype or like.dtype
-        )
+        layer = Layer(self.source.tensors, name, 0, 0, self.device_of(like), taken=self.taken)
+        dtype = None if self.as_saved else self.dtype or like.dtype
+        return native.read_weight(layer, self.source.manifest["weights"][name], list(like.shape), dtype)
 
     def read_weight(self, weight: Weight) -> None:
         def parameter(tensor: Tensor) -> nn.Parameter:

@@ -97,12 +97,14 @@ def _check_values(layer: Layer, packed: PackedWeight) -> None:
         raise layer.fault("", "a run keeps more than 16 of its 32 columns")
 
 
-def read_weight(layer: Layer, entry: Mapping[str, Any], dtype: torch.dtype | None) -> QuantizedWeight:
-    """The layer's prefix is the weight's whole name, and its sizes are the parameter's shape."""
+def read_weight(
+    layer: Layer, entry: Mapping[str, Any], wanted: list[int], dtype: torch.dtype | None
+) -> QuantizedWeight:
+    """The layer's prefix is the weight's whole name. `wanted` is the parameter's shape."""
     with blaming(layer.where("")):
         fmt, transposed = _format(entry["format"]), entry["transposed"] is True
-        if (saved := [fmt.K, fmt.N] if transposed else [fmt.N, fmt.K]) != [layer.N, layer.K]:
-            raise ValueError(f"the model's weight is {[layer.N, layer.K]}, and the saved one {saved}")
+        if (saved := [*fmt.shape[:-2], fmt.K, fmt.N] if transposed else [*fmt.shape]) != wanted:
+            raise ValueError(f"the model's weight is {wanted}, and the saved one {saved}")
         (_, codes), *others = part_specs(fmt).items()
         parts = {"codes": layer.take("", [codes.dtype], (prod(codes.shape),)).view(codes.shape)}
         for name, (shape, kind, _) in others:

@@ -53,6 +53,8 @@ PER_ROW_SCHEMES = (*PLAIN_BYTES, *RESIDUALS)
 PER_ROW = -1
 GROUP_MULTIPLE = 32
 MIXED_COLUMNS = 16
+STACK_ROWS = 64  # every layout can be cut at its multiples
+TRANSFORMS = ("permuted", "column_scaled", "row_scaled", "input_rotation", "output_rotation")
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -104,6 +106,7 @@ class Format:
     residual: float = 0.0  # the factor on a lattice's second point
     rotated_rows: int = 0  # where the weight is only some rows of a rotated matrix, that matrix's
     first_row: int = 0
+    matrices: int = 0  # in a stack of them, each `N` by `K`
 
     def __post_init__(self) -> None:
         if (self.grid, self.group_size) != ("e2m1", 16):  # NVFP4
@@ -135,6 +138,8 @@ class Format:
             raise ValueError(
                 f"mixed columns need rounded inputs, column scales and a multiple of {MIXED_COLUMNS} of them"
             )
+        if self.matrices and (self.input_dtype or any(getattr(self, name) for name in TRANSFORMS)):
+            raise ValueError(f"a stack of matrices can have neither transforms nor rounded inputs; got {self.scheme}")
         if self.grid == "e8p" and (width := rotated_width(self.K, self.input_rotation)) % 8:
             raise ValueError(f"{self.scheme} codes eight columns at a time, and cannot have {width}")
 
@@ -151,6 +156,10 @@ class Format:
     @functools.cached_property
     def scheme(self) -> str:
         return next(name for name, coding in CODINGS.items() if coding == (self.bits, self.grid))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.matrices, self.N, self.K) if self.matrices else (self.N, self.K)
 
     @property
     def field_bits(self) -> int:
@@ -190,11 +199,9 @@ class Format:
 
     @functools.cached_property
     def core(self) -> "Format":
-        """Without its transforms, at the size that its rotations pad it to."""
-        N, K = (
-            rotated_width(self.rotated_rows or self.N, self.output_rotation),
-            rotated_width(self.K, self.input_rotation),
-        )
+        """One matrix without transforms, at the size that rotations or stacking pad it to."""
+        N = self.matrices * round_up(self.N, STACK_ROWS) or self.rotated_rows or self.N
+        N, K = rotated_width(N, self.output_rotation), rotated_width(self.K, self.input_rotation)
         coding = self.group_size, self.layout, self.scale_dtype, self.zero_dtype
         return Format(self.bits, N, K, *coding, grid=self.grid, residual=self.residual)
 

@@ -82,6 +82,11 @@ def row_runs(fmt: Format) -> Iterator[slice]:
     return (slice(start, min(start + step, fmt.N)) for start in range(0, fmt.N, step))
 
 
+def unstacked(core: Tensor, fmt: Format) -> Tensor:
+    """The values of a weight without transforms, from those of its core."""
+    return core.unflatten(0, (fmt.matrices, -1))[:, : fmt.N].contiguous() if fmt.matrices else core
+
+
 def by_column(fmt: Format, by_group: Tensor) -> Tensor:
     """Scales or zero points in float32, in a shape that broadcasts to their codes'."""
     by_group = by_group.float()
@@ -182,7 +187,7 @@ class PackedWeight:
         return core
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The `[N, K]` float weight, in plain PyTorch."""
+        """The float weight in its format's shape, in plain PyTorch."""
         if not transforms.specs(self.format):
-            return self.core(dtype)
+            return unstacked(self.core(dtype), self.format)
         return transforms.restore(self.core(torch.float32), self.format, self.parts).to(dtype).contiguous()

@@ -18,7 +18,7 @@ from qcompile.passes.fuse_attention import unrepeated
 from qcompile.passes.matching import CASTS, first, is_last_axis, is_number, is_tensor
 from qcompile.passes.rotary import find_rotary
 from qcompile.plan.program import Fusion, Program, arguments, aten, same_shape, value
-from qcompile.plan.uses import packet
+from qcompile.plan.views import packet
 
 RESHAPES = (aten.view, aten.reshape, aten.contiguous, aten.clone)
 

@@ -10,8 +10,11 @@ from torch.fx import GraphModule, Node
 
 from qcompile import ops
 from qcompile.formats import transforms
+from qcompile.formats.packed import unstacked
+from qcompile.formats.stacks import Choice, rows_of
 from qcompile.kernels.fusion import Epilogue, Norm
 from qcompile.onnx.weights import Target, Weights
+from qcompile.ops.stacked_linear import by_rows
 from qcompile.plan.execution import packed_operands
 from qcompile.plan.program import Program, Recipe, arguments, aten, is_pure, value
 
@@ -55,9 +58,19 @@ class _Lowered(nn.Module):
         rows, factor = self.weights.embed(index).to(dtype), scale if scale_tensor is None else scale_tensor
         return rows if scale_tensor is None and scale == 1 else rows * factor
 
+    def stacked_linear(self, x: Tensor, choice: Tensor | None, form: str) -> Tensor:
+        """ONNX has no grouped product, so each row looks up its own matrix."""
+        fmt = self.weights.before.format
+
+        def product(rows: Tensor, chosen: Choice) -> Tensor:
+            matrices = self.weights.core.rows(rows_of(fmt, chosen.indices(rows.shape[0], fmt.matrices)))
+            return (matrices @ rows[..., None])[..., 0]
+
+        return by_rows(product, x, torch.arange(fmt.matrices) if choice is None else choice, form)
+
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         identity = torch.eye(self.weights.before.format.K, dtype=self.weights.core.target.dtype)
-        return self.weights(identity)[0].T.to(dtype)
+        return unstacked(self.weights(identity)[0].T, self.weights.before.format).to(dtype)
 
 
 def _gain_with_scales(program: Program, recipe: Recipe, given: dict[str, Any]) -> Tensor | None:
@@ -72,12 +85,12 @@ def lower(program: Program, target: Target) -> GraphModule:
     """The program's module, with no qcompile op left, and no weight that it has packed."""
     recipes = program.recipes_by_codes()
     names: dict[object, str] = {}
-    nodes = list(program.calls(ops.linear, ops.fused_linear, ops.embedding, ops.dequantize))
+    nodes = list(program.calls(ops.linear, ops.fused_linear, ops.stacked_linear, ops.embedding, ops.dequantize))
 
     def read_by(node: Node) -> tuple[Recipe, ...]:
         return tuple(recipes[parts[0]] for _, parts in packed_operands(node))
 
-    tables = {read_by(node) for node in nodes if node.target is ops.embedding}
+    tables = {read_by(node) for node in nodes if node.target in (ops.embedding, ops.stacked_linear)}
     for node in nodes:
         if (read := read_by(node)) not in names:
             names[read] = re.sub(r"\W", "_", f"{read[0].name.removesuffix('.weight')}_{len(names)}")

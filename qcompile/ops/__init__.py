@@ -12,5 +12,16 @@ from qcompile.ops.fused_linear import fused_linear
 from qcompile.ops.gradient import borrow_gradient
 from qcompile.ops.hadamard import hadamard
 from qcompile.ops.linear import linear
+from qcompile.ops.stacked_linear import stacked_linear
 
-__all__ = ["add_norm", "attention", "borrow_gradient", "dequantize", "embedding", "fused_linear", "hadamard", "linear"]
+__all__ = [
+    "add_norm",
+    "attention",
+    "borrow_gradient",
+    "dequantize",
+    "embedding",
+    "fused_linear",
+    "hadamard",
+    "linear",
+    "stacked_linear",
+]

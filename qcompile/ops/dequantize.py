@@ -1,4 +1,4 @@
-"""`dequantize(parts, format, dtype)`: the `[N, K]` float weight, for ops that have no quantized form."""
+"""`dequantize(parts, format, dtype)`: the float weight in its format's shape, for ops that have no quantized form."""
 
 import torch
 from torch import Tensor
@@ -13,8 +13,7 @@ def _run(parts: list[Tensor], format: str, dtype: torch.dtype) -> Tensor:
 
 
 def _fake(parts: list[Tensor], format: str, dtype: torch.dtype) -> Tensor:
-    fmt = Format.parse(format)
-    return parts[0].new_empty((fmt.N, fmt.K), dtype=dtype)
+    return parts[0].new_empty(Format.parse(format).shape, dtype=dtype)
 
 
 dequantize = define("dequantize(Tensor[] parts, str format, ScalarType dtype) -> Tensor", _run, _fake)

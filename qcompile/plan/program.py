@@ -76,7 +76,7 @@ def pack(tensor: Tensor, fmt: Format, transposed: bool, name: str, columns: Colu
         return tensor.packed
     check_finite(tensor, name)
     matrix = tensor.detach()
-    return round_to_nearest(matrix.T if transposed else matrix, fmt, columns)
+    return round_to_nearest(matrix.mT if transposed else matrix, fmt, columns)
 
 
 class Fusion(NamedTuple):

@@ -1,22 +1,24 @@
 """Decides each matrix's format, or why it stays float, from its uses and the options."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from qcompile.formats.format import FLOAT_DTYPES, PER_ROW, PER_ROW_SCHEMES, Format, dtype_name
+from qcompile.formats.format import FLOAT_DTYPES, PER_ROW, PER_ROW_SCHEMES, PLAIN_BYTES, RESIDUALS, Format, dtype_name
 from qcompile.formats.packed import resident_layout
 from qcompile.options import DEFAULT_SCHEME, Choice, Options, matches
 from qcompile.plan.inventory import Slot, Weight
-from qcompile.plan.program import Program, Recipe
+from qcompile.plan.program import Program, Recipe, aten
 from qcompile.plan.uses import Use, find_uses, is_declared_table
 from qcompile.weight import QuantizedWeight
 
 ADAPTERS = "*lora_*"
 TABLE_SCHEME = "int8"
+# A stack's kernels neither rotate nor round inputs, so it takes the nearest scheme that does neither.
+FOR_STACKS = dict.fromkeys(PLAIN_BYTES, "int8") | dict.fromkeys(("w4a8", *RESIDUALS), "int4")
 
 
 def is_matrix(tensor: Tensor) -> bool:
@@ -32,8 +34,6 @@ def _obstacle(weight: Weight, uses: list[Use]) -> str | None:
     """What no option can overcome."""
     if not uses:
         return "it was not used by the example"
-    if weight.tensor.ndim != 2:
-        return "it is a stack of matrices"
     if weight.tensor.dtype not in FLOAT_DTYPES:
         return f"its dtype is {dtype_name(weight.tensor.dtype)}"
     if weight.tensor.numel() == 0:
@@ -65,7 +65,7 @@ def _decide(weight: Weight, slot: Slot, uses: list[Use], options: Options) -> Re
     if obstacle := _obstacle(weight, uses):
         return obstacle
     transposed = uses[0].transposed
-    N, K = tensor.shape[::-1] if transposed else tensor.shape
+    *stack, N, K = (tensor.mT if transposed else tensor).shape
     roles: set[str] = {use.role for use in uses} | ({"table"} if is_declared_table(weight) else set())
     override = options.override(slot.names)
     if override is None and (objection := _objection(slot, roles, N, K)):
@@ -73,13 +73,25 @@ def _decide(weight: Weight, slot: Slot, uses: list[Use], options: Options) -> Re
     if options.saved_as and override is None and (roles & {"table", "head"} or not isinstance(slot.module, nn.Linear)):
         return f"servers of {options.saved_as} take only the inner nn.Linear layers"
     default = TABLE_SCHEME if roles & {"table", "head"} else options.scheme or DEFAULT_SCHEME
+    default = FOR_STACKS.get(default, default) if stack else default
     asked = Choice(override.scheme or default, override.group_size) if override else Choice(default)
     scheme, group_size = asked.scheme or default, asked.group_size or options.group_size or default_group_size(K)
     per_row = group_size > K or scheme in PER_ROW_SCHEMES or (options.saved_as and K % group_size)
     fmt = Format.of(scheme, N, K, PER_ROW if per_row else group_size, resident_layout(tensor.device))
     if options.saved_as and tensor.dtype == torch.float16 and not fmt.input_dtype:
         fmt = replace(fmt, scale_dtype=torch.float16)
-    return Recipe(weight, fmt, transposed, slot.names[0])
+    if stack and scheme in FOR_STACKS:
+        raise ValueError(f"{slot.names[0]} is a stack of matrices, which cannot be {scheme}; try {FOR_STACKS[scheme]}")
+    return Recipe(weight, replace(fmt, matrices=sum(stack)), transposed, slot.names[0])
+
+
+def _is_einsum(use: Use) -> bool:
+    return use.node.target is aten.einsum.default
+
+
+def _siblings(weight: Weight) -> object:
+    """Equal for the same weight of each expert in a list. An example reaches only some of those."""
+    return re.sub(r"\d+", "", weight.names[0]), weight.tensor.shape, type(weight.slots[0].module)
 
 
 def choose_recipes(*programs: Program) -> None:
@@ -88,12 +100,19 @@ def choose_recipes(*programs: Program) -> None:
     for program in programs:
         for use in find_uses(program):
             uses[use.weight].append(use)
-    matrices: Sequence[Weight] = [weight for weight in programs[0].inventory.values() if is_matrix(weight.tensor)]
+    matrices = [
+        weight
+        for weight in programs[0].inventory.values()
+        if is_matrix(weight.tensor) or (weight.tensor.ndim == 3 and any(map(_is_einsum, uses[weight])))
+    ]
+    of_siblings = {_siblings(weight): uses[weight] for weight in matrices if uses[weight]}
     shared: dict[Recipe, Recipe] = {}  # equal recipes go by the first one's name
     recipes, left = {}, {}
     for weight in matrices:
         for slot in weight.slots:
-            decision = _decide(weight, slot, uses[weight], programs[0].options)
+            decision = _decide(
+                weight, slot, uses[weight] or of_siblings.get(_siblings(weight), []), programs[0].options
+            )
             if isinstance(decision, Recipe):
                 recipes[slot] = shared.setdefault(decision, decision)
             else:

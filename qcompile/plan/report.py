@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -34,7 +35,7 @@ def held_bytes(tensor: Tensor) -> int:
 def average_bits(model: nn.Module) -> float:
     """For each quantized weight, with scales and all else that is stored."""
     formats = [each.format for each in model.parameters() if isinstance(each, QuantizedWeight)]
-    return 8 * sum(map(stored_bytes, formats)) / max(sum(fmt.N * fmt.K for fmt in formats), 1)
+    return 8 * sum(map(stored_bytes, formats)) / max(sum(prod(fmt.shape) for fmt in formats), 1)
 
 
 def megabytes(size: int) -> str:
@@ -90,7 +91,7 @@ def _error(recipe: Recipe) -> float | None:
     tensor = recipe.weight.tensor.detach()
     if isinstance(tensor, QuantizedWeight) or tensor.is_meta:
         return None
-    exact = tensor.T if recipe.transposed else tensor
+    exact = tensor.mT if recipe.transposed else tensor
     decoded = recipe.pack().dequantize()
     size = exact.float().norm()
     return float(decoded.sub_(exact).norm() / size) if size else 0.0

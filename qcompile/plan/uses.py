@@ -4,17 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torch.fx import Node
 
-from qcompile.formats.format import FLOAT_DTYPES
 from qcompile.plan.inventory import Slot, Weight
-from qcompile.plan.program import Program, arguments, aten, op_name, same_shape, value
+from qcompile.plan.program import Program, aten, op_name, value
+from qcompile.plan.stacks import choice_of, stack_product, stack_view
+from qcompile.plan.views import SAME, SAME_IF_SHAPE_IS, flips, packet, weight_view
 
-_SAME = {aten.alias, aten.detach, aten.detach_, aten.contiguous, aten.clone, aten.to, aten._to_copy, aten.type_as}
-_SAME_IF_SHAPE_IS = {aten.view, aten.reshape, aten.expand}
-_FLIPS = {aten.t, aten.numpy_T, aten.mT, aten.mH, aten.matrix_H, aten.adjoint}
-_SWAPS = {aten.transpose, aten.swapaxes, aten.swapdims}
 _BEFORE_A_CHOICE = {
     aten.softmax,
     aten.log_softmax,
@@ -22,59 +19,19 @@ _BEFORE_A_CHOICE = {
     aten.add,
     aten.mul,
     aten.div,
-    *_SAME,
-    *_SAME_IF_SHAPE_IS,
+    *SAME,
+    *SAME_IF_SHAPE_IS,
 }
 _CHOICES = {aten.topk, aten.sort, aten.argsort}
-
-
-class View(NamedTuple):
-    source: Node  # the parameter's own node
-    transposed: bool
 
 
 class Use(NamedTuple):
     node: Node
     weight: Weight
     slot: Slot
-    role: Literal["linear", "head", "router", "table", "other"]
+    role: Literal["linear", "head", "router", "table", "stack", "other"]
     transposed: bool = False
     reason: str = ""  # for the role "other"
-
-
-def packet(node: object) -> object:
-    """The op that a node calls, whatever the overload."""
-    return getattr(node.target, "overloadpacket", None) if isinstance(node, Node) else None
-
-
-def flips(node: Node) -> bool | None:
-    """Whether a node transposes the matrix that is its first argument; None if it gives other values."""
-    op, source = packet(node), node.args[0] if node.args else None
-    if not isinstance(source, Node) or not isinstance(value(source), Tensor) or value(source).ndim != 2:
-        return None
-    before, after = value(source), value(node)
-    if not isinstance(after, Tensor) or after.device != before.device or node.target is aten.view.dtype:
-        return None
-    if after.dtype != before.dtype and after.dtype not in FLOAT_DTYPES:
-        return None
-    if op in _SAME or (op in _SAME_IF_SHAPE_IS and same_shape(after.shape, before.shape)):
-        return False
-    if op in _SWAPS:
-        return node.args[1] % 2 != node.args[2] % 2  # type: ignore[operator]
-    if op is aten.permute:
-        return arguments(node)["dims"][0] % 2 == 1
-    return True if op in _FLIPS else None
-
-
-def weight_view(program: Program, node: object) -> View | None:
-    """The matrix parameter that a node is, but for transposes, copies and casts."""
-    transposed = False
-    while isinstance(node, Node) and node not in program.weights:
-        flip = flips(node)
-        if flip is None:
-            return None
-        node, transposed = node.args[0], transposed != flip
-    return View(node, transposed) if isinstance(node, Node) and program.weights[node].tensor.ndim == 2 else None
 
 
 def slot_read(program: Program, source: Node, reader: Node) -> Slot:
@@ -91,11 +48,12 @@ def slot_read(program: Program, source: Node, reader: Node) -> Slot:
     return max(program.weights[source].slots, key=lambda slot: max(map(likeness, slot.names)))
 
 
-def _readers(node: Node) -> Iterator[tuple[Node, Node]]:
+def _readers(program: Program, node: Node) -> Iterator[tuple[Node, Node]]:
     """Each op that reads a matrix's values, with the view that it reads them through."""
     for user in node.users:
-        if user.args and user.args[0] is node and flips(user) is not None:
-            yield from _readers(user)
+        is_view = flips(user) is not None or (choice_of(user) is not None and stack_view(program, user))
+        if is_view and user.args[0] is node:
+            yield from _readers(program, user)
         elif user.target is not aten._assert_tensor_metadata.default:
             yield user, node
 
@@ -130,7 +88,7 @@ def find_uses(program: Program) -> Iterator[Use]:
     """Every read of a matrix parameter, once `fold_linear` has run."""
     last, vocabularies = _last_linears(program), _vocabularies(program)
     for source, weight in program.weights.items():
-        for node, through in _readers(source):
+        for node, through in _readers(program, source):
             view = weight_view(program, through)
             use = Use(node, weight, slot_read(program, source, node), "other", view is not None and view.transposed)
             position = node.args.index(through) if node.args.count(through) == 1 else None
@@ -141,6 +99,8 @@ def find_uses(program: Program) -> Iterator[Use]:
             elif view and node.target is aten.linear.default and position == 1:
                 is_head = node in last and value(through).shape[0] in vocabularies
                 yield use._replace(role="head" if is_head else "router" if _feeds_a_choice(node) else "linear")
+            elif (product := stack_product(program, node)) and product.view.source is source:
+                yield use._replace(role="stack", transposed=product.view.transposed)
             elif node.op == "output":
                 yield use._replace(reason="it is an output of the graph")
             else:

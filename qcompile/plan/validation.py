@@ -10,7 +10,7 @@ from qcompile.formats.packed import part_faults, part_specs, resident_layout
 from qcompile.kernels.fusion import COLUMNS_DIFFER, fusion_fault
 from qcompile.plan.execution import ExecutionPlan, Operand, Part, PlannedOp, PlannedWeight
 
-NEED_A_WEIGHT = {"qcompile.linear", "qcompile.fused_linear", "qcompile.embedding", "qcompile.dequantize"}
+NEED_A_WEIGHT = {f"qcompile.{op}" for op in ("linear", "fused_linear", "stacked_linear", "embedding", "dequantize")}
 
 
 class InvalidExecutionPlan(RuntimeError):
@@ -61,6 +61,14 @@ def tables_keep_their_rows_apart(plan: ExecutionPlan) -> Iterator[str]:
             yield f"{where}: expected a table whose rows can be read one by one, found an output rotation"
 
 
+def stacks_meet_their_own_op(plan: ExecutionPlan) -> Iterator[str]:
+    for where, op, _, weight in _pairs(plan):
+        wants_stack = op.kind == "qcompile.stacked_linear"
+        if op.kind != "qcompile.dequantize" and wants_stack != bool(weight.format.matrices):
+            wanted = "a stack of matrices" if wants_stack else "one matrix"
+            yield f"{where}: expected {wanted}, found the shape {list(weight.format.shape)}"
+
+
 def fused_weights_suit_one_kernel(plan: ExecutionPlan) -> Iterator[str]:
     weights = plan.weights
     for name, op in plan.ops.items():
@@ -102,6 +110,7 @@ RULES = (
     weights_have_ops,
     formats_agree,
     tables_keep_their_rows_apart,
+    stacks_meet_their_own_op,
     fused_weights_suit_one_kernel,
     parts_fit,
     only_quantized_ops_read_parts,

@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from qcompile.formats import stacks
 from qcompile.formats.families import family_of
 from qcompile.formats.format import Format
 from qcompile.formats.packed import PackedWeight, row_runs
@@ -31,11 +32,13 @@ def check_finite(weight: Tensor, name: str) -> None:
 @torch.inference_mode(False)
 @torch.no_grad()
 def round_to_nearest(weight: Tensor, fmt: Format, columns: Columns = NO_COLUMNS) -> PackedWeight:
-    """Quantizes a finite `[N, K]` weight on its own device."""
+    """Quantizes a finite weight of the format's shape, on its own device."""
     extra = transform_parts(weight, fmt, columns.scale)
     whole = core_of(weight, fmt, extra) if fmt.output_rotation else None
 
     def core(rows: slice) -> Tensor:
+        if fmt.matrices:
+            return stacks.core_rows(weight, fmt, rows)
         return core_of(weight[rows], fmt, extra) if whole is None else whole[rows]
 
     def peaks() -> Tensor:
