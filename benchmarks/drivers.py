@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._inductor.config
 import transformers
 from loading import write_gptq
-from shapes import MODELS
+from shapes import MIXTURES, MODELS
 from timing import capture
 from torch import Tensor
 
@@ -29,11 +30,16 @@ def build(name: str, weights: str, layers: int | None = None) -> Any:
             return qcompile.load(
                 directory, device="cuda", dtype=None if "fp16" in weights else torch.bfloat16, overrides=tables
             )
-    sizes = MODELS[name] | ({"num_hidden_layers": layers} if layers else {})
+    weights, *settings = weights.split(", ")
+    sizes = (MODELS | MIXTURES)[name] | ({"num_hidden_layers": layers} if layers else {})
     with torch.device("cuda"):
         config = transformers.AutoConfig.for_model(**sizes)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     model.generation_config = transformers.GenerationConfig(do_sample=False)
+    if settings:
+        model.set_experts_implementation(settings[0])
+    if "tuned" in settings:  # Inductor then fuses the choice of experts into their products.
+        torch._inductor.config.coordinate_descent_tuning = True
     if weights == "torchao int4":
         from torchao.quantization import Int4WeightOnlyConfig, quantize_
 

@@ -39,6 +39,7 @@ def _work(job: Job, building: Any, parent: Connection) -> list[dict[str, Any]]:
     began = time.perf_counter()
     import torch
     from drivers import DRIVERS, build
+    from shapes import MODELS
     from timing import read_bytes_per_second
 
     from qcompile.plan.report import held_bytes
@@ -76,7 +77,7 @@ def _work(job: Job, building: Any, parent: Connection) -> list[dict[str, Any]]:
         tokens = (case.counts[1] - case.counts[0]) * case.batch * (case.prompt if case.driver == "prefill" else 1)
         row |= {"card": torch.cuda.get_device_name(), "tokens_per_second": tokens / (long - short)}
         row["whole_call_seconds"] = long
-        if job.weights != "torchao int4" and case.batch == 1 and case.driver != "prefill":
+        if job.weights != "torchao int4" and case.batch == 1 and case.driver != "prefill" and job.model in MODELS:
             row["share_of_bandwidth"] = sum(map(held_bytes, read)) * row["tokens_per_second"] / read_bytes_per_second()
     return rows
 
@@ -106,7 +107,7 @@ def run_together(wave: list[Job]) -> list[dict[str, Any]]:
         for row in own.recv():
             share, first = row.get("share_of_bandwidth"), row["first_call_seconds"]
             print(
-                f"{row['model']:13}{row['weights']:25}{row['driver']:28}{row['batch']:2} x {row['prompt']:<5}"
+                f"{row['model']:14}{row['weights']:28}{row['driver']:28}{row['batch']:2} x {row['prompt']:<5}"
                 f"{row['tokens_per_second']:7.0f} tokens/s  {row['held_bytes'] / 1e9:5.2f} GB",
                 f"  first call {first:3.0f} s" if first else "",
                 f"  {share:.0%} of the read bandwidth" if share else "",

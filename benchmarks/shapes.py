@@ -28,6 +28,8 @@ MODELS = {
     "Phi-3-mini": _sizes("phi3", 32, 3072, 8192, 32, 32, 32064, sliding_window=2047, max_position_embeddings=4096),
     "Llama-3.2-1B": _sizes("llama", 16, 2048, 8192, 32, 8, 128256, tie_word_embeddings=True),
 }
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+MIXTURES = {"Qwen3-30B-A3B": _sizes("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, head_dim=128, **_EXPERTS)}
 
 
 def linears(name: str) -> list[tuple[int, int]]:

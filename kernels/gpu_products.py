@@ -79,11 +79,11 @@ def _biases(layers: list[Layer]) -> tuple[Tensor | None, ...] | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _few_rows_plan(card: Card, fmt: Format, M: int, input_bytes: int, job: Job) -> Launch:
+def _few_rows_plan(card: Card, fmt: Format, M: int, input_bytes: int, job: Job, factors: int) -> Launch:
     """A launch that lacks only its leading arguments."""
     shape = Shape.of(fmt)
     rows, outputs = (1, M * fmt.N) if fmt.matrices else (M, sum(job.widths) * job.sides)
-    tile = few_rows_tile(rows, outputs, shape, input_bytes, job.sides)
+    tile = few_rows_tile(rows, outputs, shape, input_bytes, job.sides, factors)
     blocks = (ceil_div(N, TILE_ROWS * tile.strips // job.sides) for N in job.widths)
     *starts, count = itertools.accumulate(blocks, initial=0)
     job = job._replace(padded=max(power_of_two(fmt.K), 16), starts=tuple(starts))
@@ -109,7 +109,7 @@ def few_rows_launch(
     late = norm is not None and _is_late(x, norm)
     chosen, grouped = choice or (None, False)
     job = Job(*_job(layers, ys, epilogue)[:4], grouped, tuple(y.shape[1] for y in ys), kind, late, plus_one)
-    plan = _few_rows_plan(card, layers[0].format, len(x), x.itemsize, job)
+    plan = _few_rows_plan(card, layers[0].format, len(x), x.itemsize, job, (gain is not None) + (columns is not None))
     tensors = (x, *(_parts(layers, i) for i in range(3)), _biases(layers), tuple(ys), gain, shift, columns)
     return plan._replace(arguments=(*tensors, epilogue.residual, chosen, eps, *plan.arguments))
 

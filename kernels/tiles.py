@@ -138,8 +138,8 @@ def takes_two_sets(M: int, N: int, shape: Shape, input_bytes: int) -> bool:
     return FEW_ROWS < M <= 2 * FEW_ROWS and small and (shape.tile, shape.group % 128, input_bytes) == (64, 0, 2)
 
 
-def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1) -> FewRowsTile:
-    """`N` counts the outputs of all weights, and `sides` is 2 with a gate."""
+def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1, factors: int = 0) -> FewRowsTile:
+    """`N` counts the outputs of all weights, `sides` is 2 with a gate, and `factors` is what the prologue applies."""
     rows = min(power_of_two(M), FEW_ROWS)
     span = math.gcd(shape.group, shape.tile * (1 if rows == 1 else 2))
     rows = min(rows, 8 * span // shape.tile)  # each of a tile's groups needs a column of the operand
@@ -160,6 +160,8 @@ def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1
         )
     if rows == sides == 1 and shape.decoding.family != "affine" and not (plenty or long):
         most_warps, depth, registers = 8, 0, 96  # decoding, not loading, is what takes the time
+    if rows == sides == 1 and shape.decoding.family == "lattice" and plenty:
+        depth, registers = 1, 96
     if strips < sides:
         strips, depth = sides, depth // 2
     warps = min(most_warps, power_of_two(shares))
@@ -169,6 +171,8 @@ def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1
     depth = 0 if steps > LONGEST_UNROLL else min(depth, steps)
     if rows == 1 and strips == 1 and depth < 2 and registers == 128:
         registers = 80
+    if rows == sides == 1 and factors == 2 and registers == 128 and not (plenty or long):
+        registers = 168  # or it spills
     return FewRowsTile(rows, strips, warps, spans, span, depth, 255 if input_bytes == 4 else registers, sets)
 
 

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from qcompile import ops, passes
-from qcompile.backend import cpu_graphs, frames
+from qcompile.backend import cpu_graphs, frames, routers
 from qcompile.backend.binder import Binder, Binding, verdict
 from qcompile.backend.decode_steps import Replayer, is_nearly_all_fused, makes_a_cache, written_or_returned
 from qcompile.backend.retrace import retrace
@@ -120,6 +120,7 @@ def _compile(
         if not node.users:
             program.graph.erase_node(node)
     cpu_graphs.hide_indices(program)
+    routers.sort_instead_of_topk(program)
     module = program.module
     module.meta["dynamo_compile_id"] = captured.meta["dynamo_compile_id"]
     module._param_name_to_source = {}  # type: ignore[assignment]
