@@ -10,6 +10,7 @@ from qcompile.comparison import Comparison, compare
 from qcompile.formats.families.lattice import e8p_codebook
 from qcompile.onnx.exporting import export_onnx
 from qcompile.ops.hadamard import hadamard_transform
+from qcompile.parallel import shard
 from qcompile.plan import InvalidExecutionPlan
 from qcompile.plan.report import Report
 from qcompile.quantizers.absmax import quantize_global, quantize_global_transpose
@@ -35,6 +36,7 @@ __all__ = [
     "quantize_global_transpose",
     "rewrite",
     "save",
+    "shard",
     "weight_from_tensors",
 ]
 

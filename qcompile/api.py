@@ -136,7 +136,8 @@ def explain(model: nn.Module, example: object = None, **options: Any) -> Report:
     programs = planning.watch(inner, examples, parsed)
     before = list(map(listing, programs))
     passes.run_all(*programs)
-    breaks = (frames.first_graph_break(inner, *call) for call in examples)
+    with front_ends.on_aliases(programs[0].inventory):
+        breaks = [frames.first_graph_break(inner, *call) for call in examples]
     notes = [
         f"graph break ({reason}): the backend alone sees less of this model, and may leave more of it float; "
         "after qcompile.quantize every weight listed here is quantized on every path"

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qcompile import ops
-from qcompile.decoded import Coded, ReadOnly
+from qcompile.decoded import Coded, ReadOnly, wrapper
 from qcompile.formats.format import Format
 from qcompile.formats.stacks import Choice, rows_of
 
@@ -44,9 +44,8 @@ class Chosen(ReadOnly):
 
     @staticmethod
     def __new__(cls, stack: Any, choice: Tensor, flip: bool = False) -> "Chosen":
-        like = torch.empty((*choice.shape, stack.format.N, stack.format.K), device="meta")
-        like = like.mT if stack.transposed != flip else like
-        chosen = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=stack.dtype, device=stack.device)
+        shape = (*choice.shape, stack.format.N, stack.format.K)
+        chosen = wrapper(cls, shape, stack.transposed != flip, stack.dtype, stack.device)
         vars(chosen).update(
             format=stack.format, tensors=stack.tensors, transposed=stack.transposed != flip, choice=choice
         )

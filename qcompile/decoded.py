@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_map_only
 
@@ -13,13 +14,6 @@ class Coded(Tensor):
     def decoded(self) -> Tensor:
         raise NotImplementedError
 
-
-class ReadOnly(Coded):
-    """What is made of a weight without copying it. It refuses writes, since they would never reach the weight."""
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.decoded())
-
     def tolist(self) -> Any:
         return self.decoded().tolist()
 
@@ -27,6 +21,20 @@ class ReadOnly(Coded):
         array = self.decoded().numpy(force=force)
         array.flags.writeable = False
         return array
+
+
+def wrapper(kind: type, shape: tuple[int, ...], transposed: bool, dtype: Any, device: torch.device) -> Any:
+    """A tensor with no memory that lies as contiguous matrices of that shape do, or as their transposes."""
+    axes = list(zip(shape, make_contiguous_strides_for(shape), strict=True))
+    sizes, strides = zip(*axes[:-2], *(axes[-2:][::-1] if transposed else axes[-2:]), strict=True)
+    return Tensor._make_wrapper_subclass(kind, sizes, strides, dtype=dtype, device=device)
+
+
+class ReadOnly(Coded):
+    """What is made of a weight without copying it. It refuses writes, since they would never reach the weight."""
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.decoded())
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

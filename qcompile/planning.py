@@ -15,11 +15,12 @@ from qcompile.calibration.owners import PRODUCTS
 from qcompile.formats.format import FLOAT_DTYPES
 from qcompile.options import Options
 from qcompile.plan import Program
-from qcompile.plan.inventory import Slot, standing_in, take_inventory
+from qcompile.plan.inventory import Slot, refuse_dtensors, standing_in, take_inventory
 
 
 def watch(model: nn.Module, examples: list[capture.Call], options: Options) -> list[Program]:
     inventory = take_inventory({"": model})
+    refuse_dtensors(inventory)
     return [capture.watch(model, call, inventory, options) for call in examples]
 
 

@@ -17,7 +17,7 @@ from torch.onnx._internal.exporter import _flags as onnx_flags
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from qcompile import chosen, ops
-from qcompile.decoded import Coded, on_floats, read_only
+from qcompile.decoded import Coded, on_floats, read_only, wrapper
 from qcompile.formats import transforms
 from qcompile.formats.format import FLOAT_DTYPES, SCHEMES, Format, dtype_name
 from qcompile.formats.packed import PackedWeight, fingerprint, part_specs
@@ -36,22 +36,28 @@ class QuantizedWeight(Coded):
     tensors: list[Tensor]  # the parts, in the order in which ops take them
     origin = 0  # while `torch.onnx.export` traces it, the real weight's key in `EXPORTING`
     lowered: dict[bool, Any]
+    _flattened: tuple[list[str], tuple[Any, ...]]
 
     @staticmethod
-    def __new__(cls, packed: PackedWeight, dtype: torch.dtype, transposed: bool = False) -> "QuantizedWeight":
-        N, K = packed.format.N, packed.format.K
-        shape, strides = ((K, N), (1, K)) if transposed else ((N, K), (K, 1))
-        if matrices := packed.format.matrices:
-            shape, strides = (matrices, *shape), (N * K, *strides)  # type: ignore[assignment]
-        return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=packed.device)
-
-    def __init__(self, packed: PackedWeight, dtype: torch.dtype, transposed: bool = False) -> None:
-        self.format = packed.format
-        self.transposed = transposed
-        vars(self).update(packed.parts)
+    def __new__(
+        cls,
+        packed: PackedWeight,
+        dtype: torch.dtype | None = None,
+        transposed: bool = False,
+        requires_grad: bool = False,
+    ) -> "QuantizedWeight":
+        if isinstance(packed, Tensor):  # accelerate calls a parameter's class as it would `nn.Parameter`
+            return torch.nn.Parameter(packed, requires_grad)
+        fmt = packed.format
+        weight = wrapper(cls, fmt.shape, transposed, dtype, packed.device)
+        vars(weight).update(packed.parts, format=fmt, transposed=transposed)
         # Every call of a compiled model reads these two, of each weight.
-        self.tensors = packed.tensors
-        self._flattened = list(part_specs(packed.format)), (packed.format.text, dtype, transposed)
+        weight.tensors, weight._flattened = packed.tensors, (list(part_specs(fmt)), (fmt.text, dtype, transposed))
+        return weight
+
+    def data_ptr(self) -> int:
+        """That of the codes. Libraries take weights with equal pointers to be tied."""
+        return self.tensors[0].data_ptr()
 
     @property
     def packed(self) -> PackedWeight:
@@ -107,6 +113,11 @@ class QuantizedWeight(Coded):
         kwargs = kwargs or {}
         if func is Tensor.__setitem__ and isinstance(args[0], QuantizedWeight):
             raise read_only("item assignment")
+        if func in _ASK_FOR_GRADIENTS and [*args[1:], *kwargs.values(), True][0]:
+            raise RuntimeError(
+                "a quantized weight cannot be trained. Train an adapter on it, such as peft's LoRA, "
+                "or the floats that qcompile.dequantize gives"
+            )
         if onnx_flags._is_onnx_exporting and (result := _exported(func, args, kwargs)) is not NotImplemented:
             return result
         if func in _PACKED and (result := _PACKED[func](*args, **kwargs)) is not NotImplemented:
@@ -233,6 +244,8 @@ def _copy(weight: QuantizedWeight, source: Tensor, non_blocking: bool = False) -
     weight.packed.copy_(packed)
     return weight
 
+
+_ASK_FOR_GRADIENTS = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 
 # Calls that run on the packed parts, where the weight lies the right way round.
 _PACKED: dict[Any, Callable[..., Any]] = {

@@ -61,6 +61,12 @@ def _alias(weight: Weight, slot: Slot) -> nn.Parameter:
     return nn.Parameter(weight.tensor.clone() if renormalizes else weight.tensor.detach(), requires_grad=False)
 
 
+def on_aliases(inventory: Inventory) -> contextlib.AbstractContextManager[None]:
+    """Tracers keep weak references to what they see, and a quantized weight that has one cannot be moved."""
+    packed = (weight for weight in inventory.values() if isinstance(weight.tensor, QuantizedWeight))
+    return standing_in(inventory, {slot: _alias(weight, slot) for weight in packed for slot in weight.slots})
+
+
 def watch(model: nn.Module, call: Call, inventory: Inventory, options: Options) -> Program:
     """Records one real call. Python's control flow just happens, so nothing can break the graph."""
     options.check_patterns(all_names(inventory))

@@ -23,7 +23,7 @@ from qcompile.formats.transforms import input_parts
 from qcompile.options import Options
 from qcompile.plan import Program
 from qcompile.plan.execution import packed_operands
-from qcompile.plan.inventory import Slot, Weight, all_names, take_inventory
+from qcompile.plan.inventory import Slot, Weight, all_names, refuse_dtensors, take_inventory
 from qcompile.plan.program import Recipe, value
 from qcompile.plan.recipes import is_matrix
 from qcompile.weight import QuantizedWeight
@@ -41,7 +41,9 @@ def _is_weight(node: Node, given: object) -> bool:
 def _program(captured: GraphModule, inputs: Sequence[Any], options: Options) -> Program:
     sources = captured.graph.find_nodes(op="placeholder")
     positions = [i for i, (node, given) in enumerate(zip(sources, inputs, strict=True)) if _is_weight(node, given)]
-    inventory = take_inventory(frames.roots(sources[i] for i in positions))
+    parameters = (node for node, given in zip(sources, inputs, strict=True) if isinstance(given, nn.Parameter))
+    inventory = take_inventory(frames.roots(dict.fromkeys([*(sources[i] for i in positions), *parameters])))
+    refuse_dtensors(inventory)
     for i in positions:  # parameters that no module holds
         inventory.setdefault(id(inputs[i]), Weight(inputs[i], (Slot((sources[i].name,)),)))
     if inventory:

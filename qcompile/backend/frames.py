@@ -37,6 +37,11 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def leaving_no_weak_references() -> Any:
+    """Dynamo clears them only for a backend with a name. One that stays would make `model.to()` fail."""
+    return config.patch(invalidate_compile_context_weakrefs=True)
+
+
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside what `torch.compile` returned."""
     return unwrap(model._orig_mod) if isinstance(model, eval_frame.OptimizedModule) else model

@@ -14,7 +14,7 @@ from qcompile.checkpoints.readers.layer import Layer
 from qcompile.formats.bits import unpack_bits
 from qcompile.formats.format import FLOAT_DTYPES, Format, dtype_name
 from qcompile.formats.packed import PackedWeight, part_specs
-from qcompile.plan.inventory import take_inventory
+from qcompile.plan.inventory import SHARDED, take_inventory
 from qcompile.weight import QuantizedWeight
 
 METHOD, VERSION = "qcompile", 1
@@ -29,6 +29,8 @@ def check_version(settings: Mapping[str, Any]) -> None:
 
 
 def state_of(model: nn.Module) -> dict[str, Tensor]:
+    if hasattr(model, SHARDED):
+        raise ValueError("the model holds only this rank's share of its weights; save it before qcompile.shard")
     state = model.state_dict(keep_vars=True)
     held = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
     for name, tensor in state.items():

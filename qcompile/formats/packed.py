@@ -147,6 +147,11 @@ class PackedWeight:
     def tensors(self) -> list[Tensor]:
         return [self.parts[name] for name in part_specs(self.format)]
 
+    @property
+    def extras(self) -> dict[str, Tensor]:
+        """The parts that no layout arranges."""
+        return {name: self.parts[name] for name in _specs_of_no_layout(self.format)}
+
     def settled(self) -> "PackedWeight":
         """Waits for writes to the parts. Kernels fetch weights while the kernel before them still runs."""
         if self.device.type == "cuda":
@@ -163,11 +168,10 @@ class PackedWeight:
         fmt = replace(self.format, layout=layout or resident_layout(device))
         if device.type == "meta":
             return PackedWeight.blank(fmt, device)
-        if fmt == self.format:
-            return PackedWeight(fmt, {name: part.to(device) for name, part in self.parts.items()}).settled()
-        return PackedWeight.build(
-            fmt, device, self.affine, **{name: self.parts[name] for name in _specs_of_no_layout(fmt)}
-        )
+        source = self
+        if fmt == self.format or device.type == "cuda":  # A GPU unpacks faster too.
+            source = PackedWeight(self.format, {name: part.to(device) for name, part in self.parts.items()})
+        return source.settled() if fmt == self.format else PackedWeight.build(fmt, device, source.affine, **self.extras)
 
     def clone(self) -> "PackedWeight":
         return PackedWeight(self.format, {name: part.clone() for name, part in self.parts.items()}).settled()

@@ -75,7 +75,8 @@ class Step:
     def __call__(self, model: nn.Module, inputs: Inputs) -> Tensor:
         if self.is_whole is not False:
             try:
-                logits = self.compiled(model, inputs.named, inputs.cache, inputs.counters)
+                with frames.leaving_no_weak_references():
+                    logits = self.compiled(model, inputs.named, inputs.cache, inputs.counters)
             except Exception as error:
                 if not isinstance(frames.cause(error), (NeedsHost, *frames.CAPTURE_FAILURES)):
                     raise

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 # On a module that `quantize` has been through: why each of its float matrices stayed so. Backends leave those alone.
 LEFT_FLOAT = "_qcompile_left_float"
+SHARDED = "_qcompile_sharded"  # on a model that holds one rank's share of its weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +62,13 @@ def take_inventory(roots: Mapping[str, nn.Module]) -> Inventory:
             earlier = inventory[id(tensor)].slots if id(tensor) in inventory else ()
             inventory[id(tensor)] = Weight(tensor, (*earlier, slot))
     return inventory
+
+
+def refuse_dtensors(inventory: Inventory) -> None:
+    """Such a weight would stay float unseen."""
+    for weight in inventory.values():
+        if hasattr(weight.tensor, "device_mesh"):
+            raise ValueError(f"{weight.names[0]} is a DTensor. Quantize the whole model, and then call qcompile.shard")
 
 
 def all_names(inventory: Inventory) -> list[str]:
