@@ -1,4 +1,4 @@
-"""Tiny models of many architectures, with random weights, and an input for each."""
+"""Tiny models of many architectures with random weights, some small real ones, and an input for each."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 Built = tuple[nn.Module, Any]
 
@@ -18,13 +19,15 @@ SIZES = {
     256: "intermediate_size intermediate_size_mlp ffn_dim d_ff hidden_dim n_inner encoder_ffn_dim decoder_ffn_dim dff"
     " ffn_hidden_size d_inner",
     2: "num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers decoder_layers"
-    " num_experts_per_tok num_encoder_layers",
-    4: "num_attention_heads num_key_value_heads n_head n_heads num_heads encoder_attention_heads"
-    " decoder_attention_heads linear_num_key_heads linear_num_value_heads",
+    " num_encoder_layers",
+    # Each token takes every expert, so that no rounding can change the choice.
+    4: "num_experts_per_tok num_experts num_local_experts n_routed_experts num_attention_heads num_key_value_heads"
+    " n_head n_heads num_heads encoder_attention_heads decoder_attention_heads linear_num_key_heads"
+    " linear_num_value_heads",
     32: "head_dim d_kv d_head rotary_dim kv_channels v_head_dim image_size linear_key_head_dim linear_value_head_dim",
     16: "qk_rope_head_dim qk_nope_head_dim max_source_positions",
     64: "q_lora_rank kv_lora_rank",
-    8: "num_experts num_local_experts n_routed_experts moe_num_experts patch_size",
+    8: "patch_size",
     1: "n_group topk_group first_k_dense_replace bos_token_id eos_token_id decoder_start_token_id",
     0: "pad_token_id",
     512: "vocab_size",
@@ -34,6 +37,7 @@ CHANGES: dict[str, dict[str, Any]] = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "mamba2": {"num_heads": 8, "n_groups": 1, "chunk_size": 8},
+    "phimoe": {"num_experts_per_tok": 2},
     "qwen3_next": {"num_hidden_layers": 4},
     "swin": {"embed_dim": 64, "depths": [1, 1], "num_heads": [2, 4], "patch_size": 2, "window_size": 4},
     "convnext": {"hidden_sizes": [64, 128], "depths": [1, 1], "num_stages": 2, "patch_size": 4},
@@ -83,12 +87,26 @@ FAMILIES = {
     "vision": "vit dinov2 beit swin convnext",
     "text and vision": "clip siglip",
 }
+PRETRAINED = {
+    "distilbert/distilgpt2": "decoder",
+    "sentence-transformers/all-MiniLM-L6-v2": "encoder",
+    "FacebookAI/roberta-base": "encoder",
+    "google-t5/t5-small": "encoder-decoder",
+    "openai/whisper-tiny": "speech to text",
+    "facebook/dinov2-small": "vision",
+}
 
 
 def _from_transformers(family: str, kind: str) -> Built:
     sizes = _smaller(transformers.AutoConfig.for_model(family)) | CHANGES.get(family, {})
     config = transformers.AutoConfig.for_model(family, **sizes)
     return HEADS.get(kind, transformers.AutoModel).from_config(config, dtype=torch.float32), INPUTS[kind]()
+
+
+def _pretrained(name: str, kind: str) -> Built:
+    sizes = {"pixel_values": (1, 3, 224, 224), "input_features": (2, 80, 3000)}
+    example = {key: torch.randn(sizes[key]) if key in sizes else each for key, each in INPUTS[kind]().items()}
+    return HEADS.get(kind, transformers.AutoModel).from_pretrained(name, dtype=torch.float32), example
 
 
 def _diffusion_transformer() -> Built:
@@ -121,10 +139,11 @@ MODELS: dict[str, tuple[str, Callable[[], Built]]] = {
     ),
     "nn.TransformerEncoder": ("torch.nn", lambda: (_encoder(), _rows(1))),
     "nn.Transformer": ("torch.nn", lambda: (nn.Transformer(128, 4, 1, 1, 256, batch_first=True), _rows(2))),
+    **{name: (kind, functools.partial(_pretrained, name, kind)) for name, kind in PRETRAINED.items()},
 }
 
 
-def build(name: str) -> Built:
+def build(name: str, device: str = "cpu") -> Built:
     """Vectors and matrices that start as constants get noise, so that no dropped gain or bias can pass."""
     torch.manual_seed(0)
     model, example = MODELS[name][1]()
@@ -132,4 +151,4 @@ def build(name: str) -> Built:
         for parameter in model.parameters():
             if parameter.numel() > 1 and parameter.std() == 0:
                 parameter.add_(torch.randn_like(parameter), alpha=0.1 if parameter.ndim == 1 else 0.02)
-    return model.eval(), example
+    return model.to(device).eval(), tree_map_only(torch.Tensor, lambda each: each.to(device), example)
