@@ -114,6 +114,55 @@ def test_a_foreign_checkpoint_is_exact_and_fused_and_its_floats_stay_so(family, 
             qcompile.load(tmp_path, scheme="int8")
 
 
+def write_experts(directory, coding):
+    """Each expert's linears on their own, as the writing libraries save them. Gives the float model."""
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 96, "num_local_experts": 3, "num_experts_per_tok": 3}
+    tiny_llama(torch.half, "Mixtral", **sizes).save_pretrained(directory / "floats")
+    floats, state = load_file(directory / "floats" / "model.safetensors"), {}
+    for name, weight in floats.items():
+        (N, K), prefix = (*weight.shape, 0)[:2], name.removesuffix("weight")
+        if ".experts." not in name or coding == "floats":
+            state[name] = weight.clone()
+        elif coding == "fp8":
+            codes = torch.randn(N, K).to(torch.float8_e4m3fn)
+            floats[name] = codes.half() / 32
+            state |= {name: codes, f"{prefix}weight_scale_inv": torch.full((1, 1), 1 / 32)}
+        else:
+            q, scale = torch.randint(16, (N, K)), torch.rand(K // 32, N).half() / 99
+            groups = (torch.randperm(K) if coding == "act-order" else torch.arange(K)) // 32
+            floats[name] = ((q - 8) * scale[groups].T.float()).half().contiguous()
+            tensors = {"qweight": stream_words(q, 4).T, "scales": scale, "g_idx": groups.int(), "bias": torch.zeros(N)}
+            tensors["qzeros"] = torch.full((K // 32, N // 8), 0x77777777).int()
+            state |= {prefix + key: each.contiguous() for key, each in tensors.items()}
+    save_file({name: each.clone() for name, each in floats.items()}, directory / "floats" / "other")
+    (directory / "floats" / "other").replace(directory / "floats" / "model.safetensors")
+    save_file(state, directory / "model.safetensors")
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]} if coding == "fp8" else settings
+    config = json.loads((directory / "floats" / "config.json").read_text())
+    (directory / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    return transformers.AutoModelForCausalLM.from_pretrained(directory / "floats")
+
+
+@pytest.mark.parametrize(("coding", "stacks"), [("gptq", 2), ("fp8", 2), ("floats", 0)])
+def test_experts_that_were_saved_one_by_one_become_stacks(coding, stacks, tmp_path):
+    floats, model = write_experts(tmp_path, coding), qcompile.load(tmp_path, device=DEVICE)
+    assert len(formats(model)) == stacks
+    torch.testing.assert_close(qcompile.dequantize(model).cpu().state_dict(), floats.state_dict(), rtol=0, atol=0)
+    assert_matches(floats.to(DEVICE), model, IDS, layers=4)
+
+
+def test_float_experts_are_read_one_stack_at_a_time_and_damaged_ones_are_named(tmp_path, monkeypatch):
+    write_experts(tmp_path, "act-order")
+    with pytest.raises(qcompile.CheckpointError, match="experts with act-order or rotations are not read"):
+        qcompile.load(tmp_path)
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", None)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in formats(qcompile.load(tmp_path / "floats"))
+    edit_tensors(tmp_path / "floats", lambda state: state.pop("model.layers.0.block_sparse_moe.experts.1.w3.weight"))
+    with pytest.raises(qcompile.CheckpointError, match="gate_up_proj: a linear of expert 1 is missing"):
+        qcompile.load(tmp_path / "floats")
+
+
 def edit_tensors(directory, change):
     (path,) = directory.glob("*.safetensors")
     state = {name: each.clone() for name, each in load_file(path).items()}

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from qcompile.checkpoints import native, skeleton
+from qcompile.checkpoints import experts, native, skeleton
 from qcompile.checkpoints.files import CheckpointError, Entry, blaming
 from qcompile.checkpoints.readers import read_layer
-from qcompile.checkpoints.readers.layer import Layer
+from qcompile.checkpoints.readers.layer import Layer, Settings
 from qcompile.checkpoints.sources import Source
 from qcompile.formats.format import FLOAT_DTYPES, dtype_name
+from qcompile.formats.packed import PackedWeight
 from qcompile.plan.inventory import Inventory, Slot, Weight
 from qcompile.progress import progress
 from qcompile.weight import QuantizedWeight
@@ -22,6 +23,12 @@ from qcompile.weight import QuantizedWeight
 log = logging.getLogger("qcompile")
 OLD_BUFFERS = (r"\.(attn\.bias|masked_bias|inv_freq|position_ids)$",)  # which transformers once saved
 STORED_AS_FLOATS = "the checkpoint stores it as floats"
+
+
+def _ignore_zero_bias(layer: Layer) -> None:
+    """auto-gptq writes one for every layer."""
+    if "bias" in layer and not layer.peek("bias").any():
+        layer.ignore("bias")
 
 
 @dataclass
@@ -77,7 +84,20 @@ class Filling:
         self.taken |= set(filter(None, names.values()))
         return {slot: name if name and is_own(name) else first for slot, name in names.items()}
 
+    def _foreign_stack(self, name: str, like: Tensor, settings: Settings) -> QuantizedWeight | None:
+        def read(layer: Layer) -> PackedWeight | None:
+            _ignore_zero_bias(layer)
+            return read_layer(layer, settings)
+
+        whole = Layer(self.source.tensors, "", like.shape[1], like.shape[2], self.device_of(like), taken=self.taken)
+        if (packed := experts.read_stack(whole, self.source.pieces[name], read)) is None:
+            experts.join_floats(self.source.tensors, name, self.source.pieces[name])
+            return None
+        return QuantizedWeight(packed, self.dtype or like.dtype)
+
     def _foreign(self, slot: Slot, like: Tensor) -> QuantizedWeight | None:
+        if self.source.settings and slot.names[0] in self.source.pieces:
+            return self._foreign_stack(slot.names[0], like, self.source.settings)
         if not self.source.settings or like.ndim != 2 or slot.attribute != "weight":
             return None
         transposed, prefix = hasattr(slot.module, "nf"), slot.names[0].removesuffix("weight")  # transformers' Conv1D
@@ -86,8 +106,8 @@ class Filling:
         layer = Layer(self.source.tensors, prefix, N, K, self.device_of(like), slot.module, parent, self.taken)
         if (packed := read_layer(layer, self.source.settings)) is None:
             return None
-        if getattr(slot.module, "bias", None) is None and "bias" in layer and not layer.peek("bias").any():
-            layer.ignore("bias")  # auto-gptq writes one for every layer
+        if getattr(slot.module, "bias", None) is None:
+            _ignore_zero_bias(layer)
         return QuantizedWeight(packed, self.dtype or like.dtype, transposed)
 
     def _stored(self, name: str, like: Tensor) -> Tensor:
@@ -130,7 +150,7 @@ class Filling:
                 if attribute not in found:
                     if (name := self._name(wanted)) is None:
                         raise self._missing(wanted.names[0])
-                    found[attribute] = read.setdefault(name, self.plain(name, like))
+                    found[attribute] = read[name] = read[name] if name in read else self.plain(name, like)
             self.buffers += [(module, attribute, buffer) for attribute, buffer in found.items()]
 
     def read_all(self) -> None:

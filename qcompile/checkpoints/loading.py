@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qcompile import api
-from qcompile.checkpoints import skeleton
+from qcompile.checkpoints import experts, renaming, skeleton
 from qcompile.checkpoints.files import CheckpointError
 from qcompile.checkpoints.filling import Filling
 from qcompile.checkpoints.readers.layer import Settings
@@ -42,13 +42,13 @@ def load(
         found.settings["hadamard_tables"] = hadamard_tables  # never one that the checkpoint names
     model = skeleton.build(found, dtype) if model is None else model
     if skeleton.is_transformers(model) and not found.manifest:
-        found.tensors, needs_merging = skeleton.renamed(model, found.tensors)
+        needs_merging = renaming.rename(model, found)
         if needs_merging and not (found.is_float and is_own):
-            raise CheckpointError(
-                f"{found.name}: transformers merges or splits its tensors, as it does experts; that is not read"
-            )
+            raise CheckpointError(f"{found.name}: transformers merges or splits its tensors in a way that is not read")
         if needs_merging:
             return api.quantize(skeleton.merged_floats(model).to(place), example, **whole, **options)
+    for name, pieces in found.pieces.items() if found.is_float else ():
+        experts.join_floats(found.tensors, name, pieces)
     inventory = take_inventory({"": model})
     parsed.check_patterns(all_names(inventory))
 

@@ -1,4 +1,4 @@
-"""What is particular to transformers: a model with no values, the names of its tensors, and its unsaved buffers."""
+"""What is particular to transformers: a model with no values, and its unsaved buffers."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qcompile.checkpoints.files import CheckpointError, Tensors, blaming
+from qcompile.checkpoints.files import CheckpointError, blaming
 from qcompile.checkpoints.sources import Source
 from qcompile.formats.format import FLOAT_DTYPES
 
@@ -82,38 +82,6 @@ def build(source: Source, dtype: torch.dtype | None) -> Any:
         if any(re.search(pattern, name) for pattern in model._get_dtype_plan(dtype)):
             parameter.data = parameter.data.float()
     return model
-
-
-def renamed(model: Any, tensors: Tensors) -> tuple[Tensors, bool]:
-    """By the model's own names. Also whether transformers would have to merge or split some."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, rename_source_key
-
-    steps, modules, base = (
-        get_model_conversion_mapping(model),
-        dict(model.named_modules(remove_duplicate=False)),
-        model.base_model_prefix,
-    )
-    converters = [step for step in steps if isinstance(step, WeightConverter)]
-    renamings, found, converts = [step for step in steps if step not in converters], {}, False
-    known = {*model.state_dict()}
-
-    def depth(name: str) -> int:
-        """How many of a name's leading parts are a module's."""
-        parts = name.split(".")
-        return next((i for i in range(len(parts), 0, -1) if ".".join(parts[:i]) in modules), 0)
-
-    for name, entry in tensors.items():
-        if name not in known:
-            name, converted = rename_source_key(name, renamings, converters)
-            converts |= converted is not None
-            if depth(name) < 2 and name not in known:
-                name = max(
-                    [name, name.removeprefix(f"{base}."), f"{base}.{name}"],
-                    key=lambda each: depth(each) - (each == f"{base}.{name}"),
-                )
-        found[name] = entry
-    return found, converts
 
 
 def merged_floats(model: Any) -> nn.Module:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qcompile.checkpoints import commit, native
+from qcompile.checkpoints.experts import Pieces
 from qcompile.checkpoints.files import Folder, Tensors, blaming, file_tensors, folder_tensors, given_tensors, read_json
 from qcompile.checkpoints.readers import checked_settings
 from qcompile.checkpoints.readers.layer import Settings
@@ -19,6 +20,7 @@ class Source:
     folder: Folder | None = None
     settings: dict[str, Any] | None = None  # of a foreign format
     manifest: dict[str, Any] = field(default_factory=dict)  # of our own
+    pieces: dict[str, Pieces] = field(default_factory=dict)  # of each stack that it holds expert by expert
 
     @property
     def is_float(self) -> bool:

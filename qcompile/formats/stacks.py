@@ -4,7 +4,7 @@ A *choice* says which matrix each row of an input meets. It has one index for ea
 matrix by matrix, the end of each matrix's rows. The last matrix then takes all that are left.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qcompile.formats.format import Format
-from qcompile.formats.packed import part_specs
+from qcompile.formats.packed import PackedWeight, part_specs
 
 
 class Choice(NamedTuple):
@@ -33,9 +33,29 @@ def rows_of(fmt: Format, indices: Tensor) -> Tensor:
 
 
 def core_rows(stack: Tensor, fmt: Format, rows: slice) -> Tensor:
-    """Some rows of the core that stands for a float stack. Padding repeats a matrix's last row."""
+    """Some rows of the core that stands for a stack `[matrices, N, ...]`. Padding repeats a matrix's last row."""
     row, height = torch.arange(rows.start, rows.stop, device=stack.device), fmt.core.N // fmt.matrices
     return stack[row // height, (row % height).clamp(max=fmt.N - 1)]
+
+
+def joined(fmt: Format, device: torch.device, matrices: Iterable[list[PackedWeight]]) -> PackedWeight:
+    """The stack of some matrices, each given as the weights whose rows make it."""
+    one, specs = replace(fmt, matrices=1), part_specs(fmt)
+
+    def packed(weights: list[PackedWeight]) -> PackedWeight:
+        codes, scale, zero = (
+            torch.cat(each)[None] for each in zip(*(w.affine(slice(None)) for w in weights), strict=True)
+        )
+        return PackedWeight.build(
+            one, device, lambda rows: tuple(core_rows(each, one, rows) for each in (codes, scale, zero))
+        )  # type: ignore[arg-type, return-value]
+
+    parts = zip(*(packed(weights).tensors for weights in matrices), strict=True)
+    whole = [
+        each[0] if axis is None else torch.cat(each, axis)
+        for each, (_, _, axis) in zip(parts, specs.values(), strict=True)
+    ]
+    return PackedWeight.of(fmt, whole).settled()
 
 
 def matrix_of(fmt: Format, parts: Sequence[Tensor], index: int) -> tuple[Format, list[Tensor]]:
