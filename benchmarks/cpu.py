@@ -9,37 +9,27 @@ does nothing else. An encoder reads 8 x 128 tokens.
 import argparse
 import copy
 import functools
-import time
-from collections.abc import Callable
 
 import torch
 import transformers
-from drivers import Run, own_loop, qcompile_generate
+from drivers import qcompile_generate
 
 import qcompile
+from qcompile.bench.loops import Run, own_loop
+from qcompile.bench.measuring import SHORT, least_seconds, steps_per_second
 
-SHORT, LONG, REPEATS = 5, 69, 5
-
-
-def least_seconds(work: Callable[[], object]) -> float:
-    def seconds() -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
-    return min(seconds() for _ in range(REPEATS))
+STEPS = 64
 
 
 def tokens_per_second(run: Run) -> float:
     run(SHORT)
-    short, long = (least_seconds(functools.partial(run, count)) for count in (SHORT, LONG))
-    return (LONG - SHORT) / (long - short)
+    return steps_per_second(run, STEPS)
 
 
 def decoder(name: str, dtype: torch.dtype) -> None:
     floats = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
     floats.generation_config = transformers.GenerationConfig(do_sample=False)
-    loop, small = functools.partial(own_loop, room=LONG), qcompile.quantize(copy.deepcopy(floats))
+    loop, small = functools.partial(own_loop, room=SHORT + STEPS), qcompile.quantize(copy.deepcopy(floats))
     for label, driver, model in [
         ("float, Inductor", loop, floats),
         ("qcompile, the same loop", loop, small),

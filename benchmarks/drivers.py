@@ -2,7 +2,6 @@
 
 import gc
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,8 @@ from timing import capture
 from torch import Tensor
 
 import qcompile
-
-Run = Callable[[int], object]
-ROOM = 384  # in a static cache, after the prompt
+from qcompile.bench.loops import ROOM, Run, Steps, backend_of, own_loop
+from qcompile.bench.peers import torchao_int4
 
 
 def build(name: str, weights: str, layers: int | None = None) -> Any:
@@ -41,9 +39,7 @@ def build(name: str, weights: str, layers: int | None = None) -> Any:
     if "tuned" in settings:  # Inductor then fuses the choice of experts into their products.
         torch._inductor.config.coordinate_descent_tuning = True
     if weights == "torchao int4":
-        from torchao.quantization import Int4WeightOnlyConfig, quantize_
-
-        quantize_(model, Int4WeightOnlyConfig(group_size=128, int4_packing_format="tile_packed_to_4d"))
+        torchao_int4(model)
     elif weights.startswith("qcompile"):
         qcompile.quantize(model, scheme=weights.split()[1])
     gc.collect()
@@ -51,30 +47,11 @@ def build(name: str, weights: str, layers: int | None = None) -> Any:
     return model
 
 
-def _backend(model: Any) -> str:
-    return "qcompile" if isinstance(model.lm_head.weight, qcompile.QuantizedWeight) else "inductor"
-
-
-class _Steps:
-    """A static cache after an eager prefill, and the state that a hand-written loop keeps."""
-
-    def __init__(self, model: Any, prompt: Tensor, room: int = ROOM) -> None:
-        self.length = prompt.shape[1]
-        layers = [transformers.StaticLayer(self.length + room) for _ in range(model.config.num_hidden_layers)]
-        self.cache = transformers.Cache(layers=layers)
-        self.token = model(prompt, past_key_values=self.cache, logits_to_keep=1).logits.argmax(-1)
-        self.position = torch.full_like(self.token, self.length)
-
-    def rewind(self) -> None:
-        for counter in (self.position, *(layer.cumulative_length for layer in self.cache.layers)):
-            counter.fill_(self.length)
-
-
 def one_graph(model: Any, prompt: Tensor) -> Run:
     """The step and its sampling compiled together, inside one hand-made CUDA graph: a peer at its best."""
-    state = _Steps(model, prompt)
+    state = Steps(model, prompt)
 
-    @torch.compile(backend=_backend(model), fullgraph=True)
+    @torch.compile(backend=backend_of(model), fullgraph=True)
     def step() -> None:
         state.token.copy_(
             model(state.token, past_key_values=state.cache, position_ids=state.position).logits.argmax(-1)
@@ -93,28 +70,14 @@ def one_graph(model: Any, prompt: Tensor) -> Run:
 
 def prefill(model: Any, prompt: Tensor) -> Run:
     """Each step reads the whole prompt into a new cache, and gives the next token's logits. One CUDA graph."""
-    fast = torch.compile(model, backend=_backend(model), fullgraph=True)
+    fast = torch.compile(model, backend=backend_of(model), fullgraph=True)
     graph = capture(lambda: fast(prompt, logits_to_keep=1))
     return lambda count: [graph.replay() for _ in range(count)]
 
 
-def own_loop(model: Any, prompt: Tensor, room: int = ROOM) -> Run:
-    """A user's loop over a model compiled with `mode="reduce-overhead"`."""
-    state, fast = _Steps(model, prompt, room), torch.compile(model, backend=_backend(model), mode="reduce-overhead")
-
-    def run(count: int) -> None:
-        state.rewind()
-        token = state.token
-        for _ in range(count):
-            token = fast(token, past_key_values=state.cache, position_ids=state.position).logits.argmax(-1)
-            state.position += 1
-
-    return run
-
-
 def model_generate(model: Any, prompt: Tensor) -> Run:
     """transformers' loop with a static cache. Left alone, it compiles the step with Inductor and CUDA graphs."""
-    if _backend(model) == "qcompile":
+    if backend_of(model) == "qcompile":
         model.compile(backend="qcompile")
     settings = {"cache_implementation": "static", "max_cache_len": prompt.shape[1] + ROOM}
     return lambda count: model.generate(prompt, max_new_tokens=count, **settings)

@@ -19,6 +19,7 @@ from timing import read_bytes_per_second, replay_microseconds
 from torch import Tensor, nn
 
 import qcompile
+from qcompile.bench.peers import nf4_linear
 from qcompile.formats.format import SCHEMES
 
 ROWS = [1, 2, 3, 4, 8, 16, 17, 32, 33, 64, 128, 129, 256, 384, 512, 640, 768, 1024, 2048, 4096, 8192]
@@ -44,20 +45,12 @@ def _humming(N: int, K: int, dtype: str, group_size: int) -> nn.Module:
     return layer
 
 
-def _bitsandbytes(N: int, K: int) -> nn.Module:
-    from bitsandbytes.nn import LinearNF4, Params4bit
-
-    layer = LinearNF4(K, N, bias=False, compute_dtype=torch.bfloat16, device="meta")
-    layer.weight = Params4bit(_float(N, K).weight.detach(), compress_statistics=False, quant_type="nf4").to("cuda")
-    return layer
-
-
 SAME_KERNELS = ("w8a8-global", "fp4", "e2m1")  # as another scheme's
 CONTENDERS: dict[str, Callable[[int, int], nn.Module]] = {
     "cuBLAS bf16": _float,
     "Humming int4": lambda N, K: _humming(N, K, "int4", 128),
     "Humming int8, per row": lambda N, K: _humming(N, K, "int8", 0),
-    "bitsandbytes nf4": _bitsandbytes,
+    "bitsandbytes nf4": lambda N, K: nf4_linear(_float(N, K)),
     **{
         f"qcompile {scheme}": functools.partial(_ours, scheme=scheme)
         for scheme in SCHEMES

@@ -48,7 +48,7 @@ def _refusal(program: Program, lookup: Node, product: Node, factor: object) -> s
 
 
 def fold_embedding_scale(program: Program) -> None:
-    names = {nodes[0]: recipe.name for recipe, nodes in program.parts.items()}
+    recipes = program.recipes_by_codes()
     for lookup in program.calls(ops.embedding):
         given = arguments(lookup)
         product = next((user for user in lookup.users if user.target in (aten.mul.Tensor, aten.mul.Scalar)), None)
@@ -56,7 +56,7 @@ def fold_embedding_scale(program: Program) -> None:
             continue
         factor = product.args[product.args[0] is lookup]
         refusal = _refusal(program, lookup, product, factor)
-        program.fusions.append(Fusion(KIND, names[given["parts"][0]], refusal))
+        program.fusions.append(Fusion(KIND, recipes[given["parts"][0]].name, refusal))
         if refusal is None:
             scale = (1.0, factor) if isinstance(factor, Node) else (float(factor),)  # type: ignore[arg-type]
             program.replace(product, program.insert(product, ops.embedding, *lookup.args[:4], *scale))

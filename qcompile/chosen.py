@@ -12,8 +12,11 @@ from qcompile.formats.format import Format
 from qcompile.formats.stacks import Choice, rows_of
 
 aten = torch.ops.aten
-MATMULS = (torch.matmul, torch.bmm, torch.mm, Tensor.matmul, Tensor.bmm, Tensor.mm, aten.matmul.default)
-MATMULS += (aten.bmm.default, aten.mm.default)
+MATMULS = {
+    each
+    for name in ("matmul", "bmm", "mm")
+    for each in (getattr(torch, name), getattr(Tensor, name), getattr(aten, name).default)
+}
 ORDERINGS = (aten.t.default, aten.transpose.int, aten.permute.default)
 CHOICES = (aten.index.Tensor, aten.index_select.default, aten.select.int)
 
@@ -30,6 +33,7 @@ def swaps_last_axes(ndim: int, first: Any = 0, second: int = 1) -> bool | None:
 
 def stack_product(left: Any, right: Any) -> Any:
     """`left @ right`, where one is a stack or some of its matrices, and lies the way round that it was quantized."""
+    stack: Any
     stack, x, form = (right, left, "rows") if isinstance(right, Coded) else (left, right, "columns")
     if isinstance(x, Coded) or not stack.format.matrices or stack.transposed != (form == "rows"):
         return NotImplemented
@@ -57,7 +61,7 @@ class Chosen(ReadOnly):
         return rows.mT if self.transposed else rows
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         result = NotImplemented
         if func in MATMULS and len(args) == 2 and not kwargs:
             result = stack_product(*args)

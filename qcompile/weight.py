@@ -113,6 +113,8 @@ class QuantizedWeight(Coded):
         kwargs = kwargs or {}
         if func is Tensor.__setitem__ and isinstance(args[0], QuantizedWeight):
             raise read_only("item assignment")
+        if func == Tensor.data.__set__ and isinstance(args[0], QuantizedWeight):  # type: ignore[attr-defined]
+            return _become(*args)
         if func in _ASK_FOR_GRADIENTS and [*args[1:], *kwargs.values(), True][0]:
             raise RuntimeError(
                 "a quantized weight cannot be trained. Train an adapter on it, such as peft's LoRA, "
@@ -209,6 +211,20 @@ def _view(weight: QuantizedWeight, flip: bool = False) -> QuantizedWeight:
     if weight.origin:
         view.origin, view.lowered = weight.origin, weight.lowered
     return view
+
+
+def _become(weight: QuantizedWeight, source: Tensor) -> None:
+    """For `weight.data = weight.data.to(...)`. torch itself would take the source's dtype and device, and no parts."""
+    if not isinstance(source, QuantizedWeight):
+        raise read_only("assigning floats to .data")
+    with torch._C.DisableTorchFunctionSubclass():
+        weight.data = source
+    parts = {
+        name: vars(source)[name] for name in (*source.packed.parts, "format", "transposed", "tensors", "_flattened")
+    }
+    for name in weight.packed.parts:
+        delattr(weight, name)
+    vars(weight).update(parts)
 
 
 def _to_copy(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **_: object) -> Tensor:

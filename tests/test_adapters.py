@@ -70,8 +70,18 @@ def test_training_the_quantized_weight_itself_is_refused(train):
     assert not small[0].weight.requires_grad
 
 
+@pytest.mark.parametrize("safely", [False, True])
+def test_merging_an_adapter_into_codes_is_refused(safely):
+    with pytest.raises(RuntimeError, match="cannot be edited in place"):
+        with_lora(quantized(mlp(), randn(1, 128)), ["0"]).merge_and_unload(safe_merge=safely)
+
+
 def test_checkpointed_blocks_train_as_plain_ones_do():
-    small, ids = with_lora(quantized(tiny_llama())).train(), torch.randint(320, (2, 9), device=DEVICE)
+    small, ids = (
+        peft.prepare_model_for_kbit_training(quantized(tiny_llama(torch.bfloat16)), False),
+        torch.randint(320, (2, 9), device=DEVICE),
+    )
+    small = with_lora(small).train()
     exact = gradients(small(ids, labels=ids).loss, small)
     small.gradient_checkpointing_enable({"use_reentrant": False})
     assert relative_error(gradients(small(ids, labels=ids).loss, small), exact) < 1e-3

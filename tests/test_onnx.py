@@ -70,6 +70,14 @@ def test_every_format_matches_its_twin_on_other_shapes(options, tmp_path):
         run(path, x if is_half else x.float(), -1 - ids)
 
 
+@pytest.mark.parametrize("group_size", [512, -1])
+def test_a_group_wider_than_the_runtimes_blocks_is_right(group_size, tmp_path):
+    model, x, options = nn.Linear(2048, 4), torch.randn(3, 2048), {"overrides": {"weight": {"group_size": group_size}}}
+    qcompile.export_onnx(model, x, tmp_path / "model.onnx", check=False, **options)
+    assert "PackedLinear" in onnx_listing(tmp_path / "model.onnx")
+    assert relative_error(run(tmp_path / "model.onnx", x)[0], twin_of(model, x, **options)(x)) < 1e-3
+
+
 def test_what_a_quantized_model_left_float_stays_float(tmp_path):
     x = torch.randn(2, 128)
     model = qcompile.quantize(nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128)), x, exclude=["1"])

@@ -50,6 +50,19 @@ def test_a_compiled_model_follows_casts_and_moves(packed_first):
         assert_matches(twin, fast, x.to(device, dtype), layers=2)
 
 
+def test_assigning_to_data_takes_a_quantized_weights_codes_and_refuses_floats():
+    x = randn(3, 128)
+    model, other = quantized(mlp(), x), quantized(mlp(), x, scheme="nf4")
+    fast = compiled(model)
+    fast(x)
+    for own, given in zip(model.parameters(), other.parameters(), strict=True):
+        own.data = given.data.cpu().half().to(DEVICE)
+    for candidate in (model, fast):
+        assert_matches(qcompile.dequantize(other.half()), candidate, x.half(), layers=2)
+    with pytest.raises(RuntimeError, match="cannot be edited in place"):
+        model[0].weight.data = randn(256, 128)
+
+
 @pytest.mark.parametrize("how", ["eager", "quantized and compiled", "compiled"])
 def test_threads_get_their_own_answers(how):
     inputs = [randn(4, 128) for _ in range(16)]

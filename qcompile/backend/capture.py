@@ -39,6 +39,13 @@ def calls(model: nn.Module, example: object) -> list[Call]:
     ]
 
 
+def only_call(model: nn.Module, example: object) -> Call:
+    first, *others = calls(model, example)
+    if others:
+        raise ValueError("a graph has one path, so it takes one example")
+    return first
+
+
 @contextlib.contextmanager
 def leaving_no_trace(model: nn.Module) -> Iterator[None]:
     """Undoes what a call does to buffers, plain attributes and the random number generators."""
@@ -120,10 +127,7 @@ def export(graph: nn.Module | ExportedProgram, example: object, options: Options
     """A program whose weights are attributes of a new module. `graph` is left as it was."""
     if isinstance(graph, ExportedProgram):
         return _program_of(graph, {}, options)
-    first, *others = calls(graph, example)
-    if others:
-        raise ValueError("a graph has one path, so it takes one example")
-    return export_call(graph, first, options)
+    return export_call(graph, only_call(graph, example), options)
 
 
 def export_call(model: nn.Module, call: Call, options: Options) -> Program:

@@ -12,11 +12,12 @@ from torch import Tensor
 from qcompile.checkpoints.files import CheckpointError, Entry, Tensors, blaming
 from qcompile.checkpoints.readers.layer import Layer
 from qcompile.formats import stacks, transforms
+from qcompile.formats.format import Grid
 from qcompile.formats.packed import PackedWeight
 
 Pieces = list[list[str]]
 # Stacks do not round their inputs. These grids read the same codes.
-WEIGHT_ONLY = {"symmetric": "affine", "global": "affine", "e4m3": "float8"}
+WEIGHT_ONLY: dict[Grid, Grid] = {"symmetric": "affine", "global": "affine", "e4m3": "float8"}
 
 
 def join_floats(tensors: Tensors, name: str, pieces: Pieces) -> None:
@@ -49,5 +50,5 @@ def read_stack(whole: Layer, pieces: Pieces, read: Callable[[Layer], PackedWeigh
 
     fmt = replace(
         first.format, N=whole.N, matrices=len(pieces), grid=WEIGHT_ONLY.get(first.format.grid, first.format.grid)
-    )  # type: ignore[arg-type]
+    )
     return stacks.joined(fmt, whole.device, (list(map(alike, expert)) for expert in layers))

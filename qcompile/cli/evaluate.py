@@ -28,9 +28,7 @@ def scored_windows(model: Any, tokenizer: Any, text: str, window: int, tokens: i
 
 def run(arguments: argparse.Namespace) -> None:
     options, text = models.options(arguments), models.read_text(arguments.text, arguments.tokens)
-    floats = models.load_floats(arguments.model).to(arguments.device)
-    if floats.main_input_name != "input_ids":
-        raise ValueError(f"{arguments.model} is a {type(floats).__name__}, which does not read text")
+    floats = models.load_text_model(arguments.model, arguments.device)
     tokenizer = models.load_tokenizer(arguments.model)
     windows = scored_windows(floats, tokenizer, text, arguments.window, arguments.tokens)
     model = copy.deepcopy(floats, {id(parameter): parameter for parameter in floats.parameters()})

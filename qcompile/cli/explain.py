@@ -14,7 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options = models.options(arguments)
     name = arguments.model
-    model = qcompile.load(name, device=arguments.device) if models.is_quantized(name) else models.load_floats(name)
+    model = (
+        qcompile.load(name, device=arguments.device) if models.is_saved_quantized(name) else models.load_floats(name)
+    )
     report = qcompile.explain(model.to(arguments.device), **options)
     print(report)
     if arguments.html:

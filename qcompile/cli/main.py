@@ -6,9 +6,16 @@ from collections.abc import Sequence
 
 import torch
 
-from qcompile.cli import evaluate, explain, export, generate, quantize
+from qcompile.cli import bench, evaluate, explain, export, generate, quantize
 
-COMMANDS = {"generate": generate, "explain": explain, "quantize": quantize, "eval": evaluate, "export": export}
+COMMANDS = {
+    "generate": generate,
+    "explain": explain,
+    "quantize": quantize,
+    "eval": evaluate,
+    "export": export,
+    "bench": bench,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

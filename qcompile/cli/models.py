@@ -113,12 +113,19 @@ def load_floats(name: str) -> Any:
     transformers = import_transformers()
     progress(f"loading {name}")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if is_quantized(name):
+    if is_saved_quantized(name):
         raise ValueError(f"{name} is quantized already, and this command needs the float model")
     return model_class(config).from_pretrained(name, config=config).eval()
 
 
-def is_quantized(name: str) -> bool:
+def load_text_model(name: str, device: torch.device) -> Any:
+    floats = load_floats(name)
+    if floats.main_input_name != "input_ids":
+        raise ValueError(f"{name} is a {type(floats).__name__}, which does not read text")
+    return floats.to(device)
+
+
+def is_saved_quantized(name: str) -> bool:
     return stated_settings(Folder(name), Folder(name).json("config.json")) is not None
 
 
@@ -126,7 +133,7 @@ def load_quantized(arguments: argparse.Namespace, saved_as: str | None = None) -
     """The model as it is stored if it is quantized, and otherwise as the arguments say."""
     name, given = arguments.model, options(arguments)
     import_transformers()
-    given |= {"saved_as": saved_as} if saved_as and not is_quantized(name) else {}
+    given |= {"saved_as": saved_as} if saved_as and not is_saved_quantized(name) else {}
     if arguments.calibration in (None, "self"):
         progress(f"loading {name}")
         return qcompile.load(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qcompile.formats.format import Format
-from qcompile.formats.packed import PackedWeight, part_specs
+from qcompile.formats.packed import Affine, PackedWeight, part_specs
 
 
 class Choice(NamedTuple):
@@ -43,12 +43,15 @@ def joined(fmt: Format, device: torch.device, matrices: Iterable[list[PackedWeig
     one, specs = replace(fmt, matrices=1), part_specs(fmt)
 
     def packed(weights: list[PackedWeight]) -> PackedWeight:
-        codes, scale, zero = (
-            torch.cat(each)[None] for each in zip(*(w.affine(slice(None)) for w in weights), strict=True)
-        )
-        return PackedWeight.build(
-            one, device, lambda rows: tuple(core_rows(each, one, rows) for each in (codes, scale, zero))
-        )  # type: ignore[arg-type, return-value]
+        whole = [
+            torch.cat(each)[None] for each in zip(*(weight.affine(slice(None)) for weight in weights), strict=True)
+        ]
+
+        def affine(rows: slice) -> Affine:
+            codes, scale, zero_point = (core_rows(each, one, rows) for each in whole)
+            return codes, scale, zero_point
+
+        return PackedWeight.build(one, device, affine)
 
     parts = zip(*(packed(weights).tensors for weights in matrices), strict=True)
     whole = [

@@ -112,9 +112,7 @@ def export_onnx(
     else:
         if hasattr(getattr(small, "config", None), "use_cache"):
             small.config.use_cache = False
-        first, *others = capture.calls(small, example)
-        if others:
-            raise ValueError("a graph has one path, so it takes one example")
+        first = capture.only_call(small, example)
         calls = [
             tree_map_only(
                 Tensor, lambda x: x.detach().to(CPU, aim.dtype if x.is_floating_point() else None, copy=True), first

@@ -1,0 +1,1 @@
+"""What a model gains on this machine, for `qcompile bench` and the benchmarks."""

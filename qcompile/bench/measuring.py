@@ -1,0 +1,61 @@
+"""The size and speeds of one transformers text model."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qcompile import texts
+from qcompile.bench.loops import Run, backend_of, own_loop
+from qcompile.calibration.samples import writes_text
+
+REPEATS = 3
+SHORT = 4  # steps of a run whose time is taken off a long one's, which leaves out what each does only once
+
+
+class Figures(NamedTuple):
+    bytes: int
+    first_call_seconds: float  # of decoding, or else of the prefill
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float | None
+
+
+def _bytes(tensor: Any) -> int:
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return tensor.nbytes
+    return sum(_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def least_seconds(work: Callable[[], object]) -> float:
+    return min(_seconds(work) for _ in range(REPEATS))
+
+
+def steps_per_second(run: Run, steps: int) -> float:
+    """Of a run that has been compiled."""
+    short, long = (least_seconds(functools.partial(run, count)) for count in (SHORT, SHORT + steps))
+    return steps / (long - short) if long > short else (SHORT + steps) / long
+
+
+@torch.no_grad()
+def measure(model: Any, prompt: Tensor, steps: int) -> Figures:
+    """Only a decoder that can run on a static cache is timed at decoding."""
+    torch.compiler.reset()
+    inputs, first_call, decode = texts.model_inputs(model, prompt), None, None
+    if writes_text(model) and model._can_compile_fullgraph:
+        run, inputs = own_loop(model, prompt, SHORT + steps), inputs | {"logits_to_keep": 1}
+        first_call, decode = _seconds(lambda: run(SHORT)), len(prompt) * steps_per_second(run, steps)
+    fast = torch.compile(model, backend=backend_of(model), mode="reduce-overhead", dynamic=False)
+    first_prefill = _seconds(lambda: fast(**inputs))
+    prefill = prompt.numel() / min(least_seconds(lambda: fast(**inputs)) for _ in range(2))  # a CUDA graph starts late
+    return Figures(sum(map(_bytes, model.parameters())), first_call or first_prefill, prefill, decode)

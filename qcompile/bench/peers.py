@@ -1,0 +1,35 @@
+"""Other libraries' 4-bit linears. Each function quantizes a float model where it is, head included."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def torchao_int4(model: Any) -> None:
+    from torchao.quantization import Int4WeightOnlyConfig, quantize_
+
+    quantize_(model.bfloat16(), Int4WeightOnlyConfig(group_size=128, int4_packing_format="tile_packed_to_4d"))
+
+
+def nf4_linear(linear: nn.Linear) -> nn.Module:
+    from bitsandbytes.nn import LinearNF4, Params4bit
+
+    floats = linear.weight.detach()
+    layer = LinearNF4(linear.in_features, linear.out_features, False, floats.dtype, device="meta")
+    layer.weight = Params4bit(floats, compress_statistics=False, quant_type="nf4").to(floats.device)
+    layer.bias = linear.bias
+    return layer
+
+
+def bitsandbytes_nf4(model: Any) -> None:
+    for name in [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]:
+        model.set_submodule(name, nf4_linear(model.get_submodule(name)))
+
+
+def installed(device: torch.device) -> dict[str, Callable[[Any], None]]:
+    """torchao's int4 runs only on a GPU."""
+    peers = {"bitsandbytes nf4": bitsandbytes_nf4} | ({"torchao int4": torchao_int4} if device.type == "cuda" else {})
+    return {name: peer for name, peer in peers.items() if importlib.util.find_spec(name.split()[0])}
