@@ -8,19 +8,15 @@ from decode import BEST, OURS
 from models import Job, parser_for, run
 
 MODEL = "Qwen3-30B-A3B"
-SERVING = BEST._replace(batch=16)
-RUNS = [
-    ("qcompile int4", (OURS,)),
-    ("bfloat16, batched_mm", (BEST,)),
-    ("bfloat16, batched_mm, tuned", (BEST,)),
-    ("bfloat16, grouped_mm", (BEST, SERVING)),
-    ("qcompile int4, grouped_mm", (BEST, SERVING)),
-    ("bfloat16, grouped_mm", (PREFILL,)),
-    ("qcompile int4, grouped_mm", (PREFILL,)),
+RUNS = [("qcompile int4", OURS), ("bfloat16, batched_mm", BEST), ("bfloat16, batched_mm, tuned", BEST)]
+RUNS += [
+    (f"{weights}, grouped_mm", case)
+    for case in (BEST, BEST._replace(batch=16), PREFILL)
+    for weights in ("bfloat16", "qcompile int4")
 ]
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
-    parser.add_argument("--layers", type=int, default=12, help="of the model's 48")
+    parser.add_argument("--layers", type=int, default=8, help="of the model's 48")
     given = parser.parse_args()
-    run([[Job(MODEL, weights, cases, given.layers) for weights, cases in RUNS]], given)
+    run([[Job(MODEL, weights, (case,), given.layers) for weights, case in RUNS]], given)

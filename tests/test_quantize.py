@@ -195,12 +195,15 @@ def test_an_edit_that_would_be_lost_is_refused(edit):
         edit(weight)
 
 
-def test_other_reads_see_the_decoded_values():
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_other_reads_see_the_decoded_values(mode):
     weight = quantized(mlp(), randn(1, 128))[0].weight
     dense = weight.dequantize()
-    assert torch.equal(weight[3, :5] + 0, dense[3, :5])
-    assert weight[0].tolist() == dense[0].tolist()
-    assert torch.equal(F.normalize(weight), F.normalize(dense))
+    with mode():
+        assert torch.equal(weight[3, :5] + 0, dense[3, :5])
+        assert torch.equal(weight.detach().transpose(0, 1), dense.T)
+        assert weight[0].tolist() == dense[0].tolist()
+        assert torch.equal(F.normalize(weight), F.normalize(dense))
 
 
 def test_copies_saved_states_and_float_states_all_load():

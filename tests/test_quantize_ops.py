@@ -54,7 +54,7 @@ def test_another_reader_of_a_packed_weight_gets_it_decoded():
     expected = """
         - view(w, [-1])
         + qcompile.dequantize(w:int4/g128, float32)
-        + t(f32[64,128])
+        + mT(f32[64,128])
         + contiguous(f32[128,64])
         + view(f32[128,64], [-1])
     """

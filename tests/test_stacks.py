@@ -193,7 +193,9 @@ def test_a_model_shrinks_and_matches_its_twin_and_routers_stay_float(way):
     report = qcompile.explain(small)
     assert report.coverage > 0.99
     assert report.model_bytes < qcompile.explain(model).model_bytes / 5
-    assert_matches(twin_of(small), small, tokens(), layers=4)
+    twin = twin_of(small)
+    with torch.inference_mode():
+        assert_matches(twin, small, tokens(), layers=4)
     if way == "grouped_mm":  # In float32, transformers compiles it as an op of its own.
         assert_matches(twin_of(small), compiled(model, fullgraph=True), tokens(), layers=4)
 
