@@ -61,6 +61,7 @@ def _nibbles_product(x: Tensor, fmt: Format, parts: list[Tensor]) -> Tensor:
         return _by_panel(x, fmt, lambda rows: cpu.decode_transposed(fmt, parts[0], parts[1], rows, dtype))
     x = pad_to(x.bfloat16(), len(x), cpu.padded_width(fmt))
     x = x if fmt.field_bits == 4 else torch.cat([x, x], dim=1)
+    x = x.as_strided(x.shape, (x.shape[1], 1))  # As it is. Inductor might otherwise lay it out transposed.
     return torch._weight_int4pack_mm_for_cpu(x, cpu.nibbles_of(fmt, parts[0]), cpu.block_width(fmt), parts[1])
 
 

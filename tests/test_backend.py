@@ -145,6 +145,13 @@ def test_torchs_own_attention_is_quantized():
     assert_matches(twin_of(model, inputs), compiled(model), inputs, layers=2)
 
 
+@torch.no_grad()
+def test_an_input_that_inductor_would_lay_out_transposed_is_right():
+    model = Function(lambda m, x: m.fc((x * x.sigmoid()).mT), fc=mlp()[0])
+    x = randn(1, 128, 6)
+    assert_matches(twin_of(model, x), compiled(model), x)
+
+
 def test_a_function_of_modules_is_quantized():
     first, second, x = mlp(), mlp(), randn(2, 128)
     twin = twin_of(nn.Sequential(first, second), x)
