@@ -58,8 +58,13 @@ def sizes_for(card: Card, few: bool, input_bytes: int, width: int, sides: int) -
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(card: Card, few: bool, input_bytes: int, shapes: tuple[tuple[int, int, int], ...], job: RotationJob) -> Any:
-    """The job with its tiles, and the launch options. A shape is what is read and written, and the factor's order."""
+def _plan(
+    card: Card, few: bool, repeats: int, input_bytes: int, shapes: tuple[tuple[int, int, int], ...], job: RotationJob
+) -> Any:
+    """The job with its tiles, and the launch options. A shape is what is read and written, and the factor's order.
+
+    More than `repeats` rows to a block would leave multiprocessors idle.
+    """
     widths = [rotated_width(max(reads, writes), order) for reads, writes, order in shapes]
     most, tiles, blocks = sizes_for(card, few, input_bytes, max(widths), job.sides), [], 0
     for width, (reads, writes, order) in zip(widths, shapes, strict=True):
@@ -70,7 +75,7 @@ def _plan(card: Card, few: bool, input_bytes: int, shapes: tuple[tuple[int, int,
         )
         blocks += ceil_div(width // B, rows)
     options = {"num_warps": most.warps, "num_stages": most.stages, "launch_pdl": job.chained}
-    return job._replace(tiles=tuple(map(constants, tiles)), blocks=blocks, repeats=most.repeats), options
+    return job._replace(tiles=tuple(map(constants, tiles)), blocks=blocks, repeats=min(most.repeats, repeats)), options
 
 
 def _launch(
@@ -83,7 +88,9 @@ def _launch(
     shapes = tuple((xs[i].shape[1], y.shape[1], len(factors[i]) if factors else 1) for i, y in enumerate(ys))
     job = RotationJob(chained and card.chains, transposed, len(xs) // len(ys), epilogue.activation, kind, plus_one)
     M = len(xs[0])
-    job, options = _plan(card, M <= 64, xs[0].itemsize, shapes, job)
+    job, options = _plan(
+        card, M <= 64, min(power_of_two(ceil_div(M, card.multiprocessors)), 16), xs[0].itemsize, shapes, job
+    )
     tensors = (tuple(ys), tuple(xs), factors and tuple(factors), gain, shift, columns, row_scales, biases)
     arguments = (*tensors, epilogue.residual, eps, scale, M, constants(job))
     return Launch(rotate_kernel, (ceil_div(M, job.repeats) * job.blocks,), arguments, options)

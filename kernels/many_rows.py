@@ -248,7 +248,8 @@ def many_rows_kernel(
     else:
         source, top = staging.sources(weights, in_core, K, F), first_row
         chain.wait(CHAINED)
-        totals = _load_and_sum(ring, source, X + top.to(gl.int64) * stride, M - top, stride, per_unit, span, F, T)
+        X += top.to(gl.int64) * (stride // 8 * 8)  # so that the compiler knows each row's alignment
+        totals = _load_and_sum(ring, source, X, M - top, stride, per_unit, span, F, T)
 
     for part in gl.static_range(len(totals)):
         y = gl.permute(gl.reshape(totals[part], (8, 2, 8, totals[part].shape[1])), (3, 0, 2, 1))

@@ -41,10 +41,6 @@ class Decoding(NamedTuple):
         sizes, grid = (fmt.field_bits, family.stored_bits), "e4m3" if fmt.is_e4m3 else fmt.grid
         return Decoding(family.name, grid, *sizes, decodes, bool(family.table_spec), fmt.residual, centre, ptx)
 
-    @property
-    def is_plain_int4(self) -> bool:
-        return (self.grid, self.stored) == ("affine", 4)
-
 
 class Shape(NamedTuple):
     """What a kernel needs to know of a weight's rows."""
@@ -196,9 +192,6 @@ def many_rows_tile(
     else:
         height, residents = min(max(power_of_two(M), 16), 64), 2 if card.has_wgmma else 1
         splits = max(min(2 * card.multiprocessors // (blocks * ceil_div(M, height)), most_splits), 1)
-    is_long = (height, splits, K % 512, coding.group % 128) == (16, 1, 0, 0) and coding.decoding.is_plain_int4
-    if card.has_wgmma and is_long:  # two long stages beat more short ones
-        return ManyRowsTile.of(card, coding, height, 8, residents), splits
     widths = (1,) if not card.has_wgmma else (4, 2, 1) if height <= 32 else (2, 1)
     tiles = (ManyRowsTile.of(card, coding, height, slices, residents) for slices in widths)
     return next(tile for tile in tiles if tile.stages >= 3), splits

@@ -60,7 +60,7 @@ def launches_of(card, x, layers, norm=None, epilogue=NO_EPILOGUE, op=gpu.fused_l
 
 
 def stacks(card):
-    fmt = Format(4, 512, 512, 128, "tiled", matrices=8)
+    fmt = Format(4, 520, 1000, 128, "tiled", matrices=8)
     for M, dtype, grouped in [(2, torch.half, False), (99, torch.half, True), (99, torch.float32, True)]:
         choice = Choice(torch.zeros(8 if grouped else M, dtype=torch.int32), grouped)
         x, layer = torch.empty(M, fmt.K, dtype=dtype), Layer(fmt, parts_of(fmt))

@@ -1,6 +1,7 @@
 """`torch.compile(model, backend="qcompile")`."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -228,18 +229,23 @@ def test_a_pattern_that_a_shared_graph_cannot_honour_is_refused_and_quantize_hon
         assert torch.equal(compiled(packed)(x), packed(x))
 
 
-def test_the_recompile_limit_never_means_float():
+def test_the_recompile_limit_never_means_float_in_any_thread(monkeypatch):
+    def in_a_new_thread(work, *given):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.no_grad()(work), *given).result()
+
     model = mlp()
     twin, fast = twin_of(model, randn(1, 128)), compiled(model, dynamic=False)
-    with torch._dynamo.config.patch(
-        recompile_limit=2, accumulated_recompile_limit=5, fail_on_recompile_limit_hit=False
-    ):
+    limits = {"recompile_limit": 2, "accumulated_recompile_limit": 5, "fail_on_recompile_limit_hit": False}
+    for name, limit in limits.items():
+        monkeypatch.setattr(torch._dynamo.config._config[name], "default", limit)
+    with torch._dynamo.config.patch(limits):
         with pytest.warns(UserWarning, match="does not fall back to the float weights"):
             for rows in range(1, 5):
-                assert_matches(twin, fast, randn(rows, 128), layers=2)
+                in_a_new_thread(assert_matches, twin, fast, randn(rows, 128), 2)
         for rows in (5, 6):
-            with pytest.raises(Exception, match=r"would run this code in float|recompile_limit"), torch.no_grad():
-                fast(randn(rows, 128))
+            with pytest.raises(Exception, match=r"would run this code in float|recompile_limit"):
+                in_a_new_thread(fast, randn(rows, 128))
 
 
 def test_running_out_of_memory_points_to_quantize(monkeypatch):

@@ -142,7 +142,7 @@ def test_weights_from_two_models_are_never_run_with_one_set_of_scales():
     fast = compiled(model)
     fast(x)
     model.up.load_state_dict(other.up.state_dict())
-    with pytest.raises(RuntimeError, match=r"gate\.weight and up\.weight into one kernel, but their column scales now"):
+    with pytest.raises(RuntimeError, match=r"gate\.weight and up\.weight into one kernel, but their column scales or"):
         fast(x)
     assert "not fused, their column scales differ" in str(qcompile.explain(model, x))
     torch.compiler.reset()

@@ -68,6 +68,7 @@ def test_threads_get_their_own_answers(how):
     inputs = [randn(4, 128) for _ in range(16)]
     model = mlp() if how == "compiled" else quantized(mlp(), inputs[0])
     run = torch.inference_mode()(model if how == "eager" else compiled(model))
+    run(inputs[0])
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(run, inputs * 8))
     assert all(torch.equal(y, run(x)) for x, y in zip(inputs * 8, found, strict=True))

@@ -70,9 +70,9 @@ class Binder:
         for first, second, name in self.shared:
             if fingerprint(getattr(args[first.position], name)) != fingerprint(getattr(args[second.position], name)):
                 raise RuntimeError(
-                    f"qcompile merged {first.name} and {second.name} into one kernel, but their column scales now "
-                    "differ: they come from different quantized models. Call torch.compiler.reset() and compile "
-                    "again, and they will run apart."
+                    f"qcompile merged {first.name} and {second.name} into one kernel, but their column scales or "
+                    "other input transforms now differ: they come from different quantized models. Call "
+                    "torch.compiler.reset() and compile again, and they will run apart."
                 )
         try:
             if self.watched:

@@ -124,15 +124,21 @@ def first_graph_break(call: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     return None
 
 
+def _set_for_every_thread(name: str, value: object) -> None:
+    """In later versions of torch, a setting holds only in the thread that made it."""
+    config._config[name].default = value  # type: ignore[attr-defined]
+    setattr(config, name, value)
+
+
 def keep_below_recompile_limit(captured: GraphModule) -> None:
     """Past its limit Dynamo runs a frame eagerly, hence in float. So the limit moves up, loudly, while it can."""
     count = captured.meta["dynamo_compile_id"].frame_compile_id + 1
     advice = "Vary shapes and options less, or call qcompile.quantize first: such a model is quantized even when eager."
     if count >= config.accumulated_recompile_limit:
-        config.fail_on_recompile_limit_hit = True  # or the next try, which never reaches a backend, would succeed
+        _set_for_every_thread("fail_on_recompile_limit_hit", True)  # or the next try would succeed, with no backend
         raise RuntimeError(f"qcompile: after {count} compilations Dynamo would run this code in float. {advice}")
     if count >= config.recompile_limit:
-        config.recompile_limit = count + RECOMPILE_HEADROOM
+        _set_for_every_thread("recompile_limit", count + RECOMPILE_HEADROOM)
         warnings.warn(
             f"qcompile: this code has been compiled {count} times. So that it does not fall back to the float weights, "
             f"torch._dynamo.config.recompile_limit is now {config.recompile_limit}. {advice}",
