@@ -25,7 +25,8 @@ class Figures(NamedTuple):
 
 def _bytes(tensor: Any) -> int:
     if not hasattr(tensor, "__tensor_flatten__"):
-        return tensor.nbytes
+        scales = getattr(tensor, "quant_state", None)  # bitsandbytes keeps them beside the codes
+        return tensor.nbytes + (scales.absmax.nbytes if scales else 0)
     return sum(_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
 
 
