@@ -52,7 +52,7 @@ def _job(layers: list[Layer], ys: list[Tensor], epilogue: Epilogue) -> Job:
 
 
 def _rows_to_a_matrix(M: int, fmt: Format) -> int:
-    """For a stack, as many as most of its matrices get at most."""
+    """For a stack, the mean and two standard deviations of an even spread."""
     return min(math.ceil(M / fmt.matrices + 2 * (M / fmt.matrices) ** 0.5), M) if fmt.matrices else M
 
 

@@ -88,9 +88,8 @@ def _launch(
     shapes = tuple((xs[i].shape[1], y.shape[1], len(factors[i]) if factors else 1) for i, y in enumerate(ys))
     job = RotationJob(chained and card.chains, transposed, len(xs) // len(ys), epilogue.activation, kind, plus_one)
     M = len(xs[0])
-    job, options = _plan(
-        card, M <= 64, min(power_of_two(ceil_div(M, card.multiprocessors)), 16), xs[0].itemsize, shapes, job
-    )
+    repeats = min(power_of_two(ceil_div(M, card.multiprocessors)), 16)
+    job, options = _plan(card, M <= 64, repeats, xs[0].itemsize, shapes, job)
     tensors = (tuple(ys), tuple(xs), factors and tuple(factors), gain, shift, columns, row_scales, biases)
     arguments = (*tensors, epilogue.residual, eps, scale, M, constants(job))
     return Launch(rotate_kernel, (ceil_div(M, job.repeats) * job.blocks,), arguments, options)

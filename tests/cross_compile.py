@@ -131,6 +131,9 @@ def families(card):
         fmt = Format.of(scheme, 4096, K, -1 if scheme in PER_ROW_SCHEMES else 128, "tiled")
         fmt = replace(fmt, column_scaled=True, mixed=scheme == "w8a8")
         yield from launches_of(card, torch.empty(M, K, dtype=dtype), [Layer(fmt, parts_of(fmt))])
+    if card.has_wgmma:
+        fmt, x = Format.of("e8p", 14336, 256, -1, "tiled"), torch.empty(2048, 256).half()
+        yield launches_of(card, x, [Layer(fmt, parts_of(fmt))] * 2, None, Epilogue("silu", 0))[-1]
     for x in (torch.empty(1, 2**16).half(), torch.empty(67, 2**16), torch.empty(67, 2**16).half()):
         yield gpu.rotate_launch(card, x, x, None, 1.0, False)
 

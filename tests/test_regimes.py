@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from qcompile.formats.format import Format
-from qcompile.kernels import gpu
+from qcompile.kernels import gpu, gpu_rotation, reference
 from qcompile.kernels.fusion import Norm
-from qcompile.kernels.launch import card_of
+from qcompile.kernels.launch import Card, card_of
 from support import DEVICE, KERNEL_DTYPES, check_fused, randn, scheme_format
 
 SCHEMES = ["int4", "int8", "int3", "int2", "w8a8", "fp8", "w4a8", "nf4", "e2m1", "sparse4", "e8p", "e8p3", "e8p4"]
@@ -65,6 +65,16 @@ def test_formats_from_checkpoints_are_fused_too(fmt, rows):
     for dtype in KERNEL_DTYPES:
         norm = Norm("layer", 1e-5, randn(208, dtype=dtype), randn(208, dtype=dtype))
         check_fused(randn(rows, 208, dtype=dtype), [fmt] * 2, True, norm, "silu", 0)
+
+
+@pytest.mark.parametrize(("widths", "gate"), [([14336] * 2, 0), ([28672], None)])
+def test_wide_rotations_match_the_reference_in_the_tiles_of_many_rows(widths, gate, monkeypatch):
+    sizes_for, hopper = gpu_rotation.sizes_for, Card(90, 1, 0)
+    if DEVICE.type == "cpu":  # The interpreter would take minutes over many rows, or over the product.
+        monkeypatch.setattr(gpu_rotation, "sizes_for", lambda card, few, *rest: sizes_for(hopper, False, *rest))
+        monkeypatch.setattr(gpu, "_unfused", lambda x, layer, way: reference.linear(x, *layer))
+    x, formats = randn(3 if DEVICE.type == "cpu" else 700, 64).half() / 8, [scheme_format("e8p", N, 64) for N in widths]
+    check_fused(x, formats, activation="silu", gate=gate)
 
 
 @pytest.mark.gpu
