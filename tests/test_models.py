@@ -44,7 +44,8 @@ def test_the_command_answers_sensibly_and_shows_size_and_speed(capsys):
     [
         (["generate", SMOL, "--group-size", "5"], "multiple of 32"),
         (["generate", "sentence-transformers/all-MiniLM-L6-v2"], "does not generate text"),
-        (["explain", "./no/such/folder"], "./no/such/folder"),
+        (["explain", "./no/such/folder"], "./no/such/folder is neither a directory"),
+        (["bench", "./nowhere"], "./nowhere is neither a directory"),
     ],
 )
 def test_the_command_names_what_is_wrong(arguments, message, capsys):

@@ -5,6 +5,7 @@ import json
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,6 +61,14 @@ class Folder:
     """A directory, or else a repository on the Hugging Face hub."""
 
     name: str
+
+    @staticmethod
+    def of(given: str | PathLike[str]) -> "Folder":
+        """Refuses a path that does not exist and could be no hub id."""
+        is_path = isinstance(given, PathLike) or given.startswith((".", "/", "~")) or given.count("/") > 1
+        if is_path and not Path(given).is_dir():
+            raise FileNotFoundError(f"{given} is neither a directory nor a file that holds a model")
+        return Folder(fspath(given))
 
     def find(self, file: str) -> Path | None:
         if not is_plain_name(file):

@@ -79,8 +79,4 @@ def open_source(given: str | PathLike[str] | Mapping[str, Any], format: str | Se
         if isinstance(given, Mapping):
             return Source("the state dict", given_tensors(given), None, settings)
         return Source(fspath(given), file_tensors(Path(given)), None, settings)
-    if not Path(given).is_dir() and (
-        isinstance(given, PathLike) or given.startswith((".", "/", "~")) or given.count("/") > 1
-    ):
-        raise FileNotFoundError(f"{given} is neither a directory nor a file")
-    return _open_folder(Folder(fspath(given)), {"quant_method": format} if isinstance(format, str) else format or {})
+    return _open_folder(Folder.of(given), {"quant_method": format} if isinstance(format, str) else format or {})

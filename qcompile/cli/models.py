@@ -112,9 +112,9 @@ def load_floats(name: str) -> Any:
     """The float model on the CPU, as the class that its config names. No code from the checkpoint is run."""
     transformers = import_transformers()
     progress(f"loading {name}")
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if is_saved_quantized(name):
         raise ValueError(f"{name} is quantized already, and this command needs the float model")
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     return model_class(config).from_pretrained(name, config=config).eval()
 
 
@@ -126,7 +126,8 @@ def load_text_model(name: str, device: torch.device) -> Any:
 
 
 def is_saved_quantized(name: str) -> bool:
-    return stated_settings(Folder(name), Folder(name).json("config.json")) is not None
+    folder = Folder.of(name)
+    return stated_settings(folder, folder.json("config.json")) is not None
 
 
 def load_quantized(arguments: argparse.Namespace, saved_as: str | None = None) -> Any:
