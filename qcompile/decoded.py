@@ -23,16 +23,16 @@ class Coded(Tensor):
         return array
 
 
-def _wrapper(kind: type, *layout: Any, dtype: Any, device: torch.device) -> Any:
+def _wrapper(kind: type, sizes: Any, strides: Any, offset: Any, dtype: Any, device: torch.device) -> Any:
     with torch.inference_mode(False):  # or it could not be a view of a weight
-        return Tensor._make_wrapper_subclass(kind, *layout, dtype=dtype, device=device)
+        return Tensor._make_wrapper_subclass(kind, sizes, strides, offset, dtype=dtype, device=device)
 
 
 def wrapper(kind: type, shape: tuple[int, ...], transposed: bool, dtype: Any, device: torch.device) -> Any:
     """A tensor with no memory that lies as contiguous matrices of that shape do, or as their transposes."""
     axes = list(zip(shape, make_contiguous_strides_for(shape), strict=True))
     sizes, strides = zip(*axes[:-2], *(axes[-2:][::-1] if transposed else axes[-2:]), strict=True)
-    return _wrapper(kind, sizes, strides, dtype=dtype, device=device)
+    return _wrapper(kind, sizes, strides, 0, dtype, device)
 
 
 class ReadOnly(Coded):
@@ -53,9 +53,7 @@ class DecodedView(ReadOnly):
 
     @staticmethod
     def __new__(cls, floats: Tensor) -> "DecodedView":
-        view = _wrapper(
-            cls, floats.shape, floats.stride(), floats.storage_offset(), dtype=floats.dtype, device=floats.device
-        )
+        view = _wrapper(cls, floats.shape, floats.stride(), floats.storage_offset(), floats.dtype, floats.device)
         view.floats = floats
         return view
 
