@@ -62,6 +62,8 @@ def test_an_example_runs(example):
 
 @pytest.mark.hub
 def test_the_chat_example_answers_both_turns():
-    answers = run(ROOT / "examples" / "chat.py")
+    """Eagerly: compiling this model's step takes a minute, and the command's test does that."""
+    eagerly = "import runpy, sys, torch; torch.compiler.set_stance('force_eager'); runpy.run_path(sys.argv[1])"
+    answers = run("-c", eagerly, ROOT / "examples" / "chat.py")
     assert "Paris" in answers
     assert "Rome" in answers
