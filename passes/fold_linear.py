@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from qcompile.passes.matching import piece
 from qcompile.plan.program import Program, arguments, aten, same_shape, value
+from qcompile.plan.stacks import stack_view
 from qcompile.plan.views import flips, weight_view
 
 PRODUCTS = (aten.mm.default, aten.matmul.default, aten.linalg_matmul.default, aten.mv.default)
@@ -105,8 +106,8 @@ def _widen(program: Program, node: Node) -> None:
 
 def fold_linear(program: Program) -> None:
     for node in program.calls(aten._assert_tensor_metadata.default):
-        if weight_view(program, node.args[0]):  # true of the weight when it was traced, and would keep its floats alive
-            program.erase(node)
+        if weight_view(program, node.args[0]) or stack_view(program, node.args[0]):
+            program.erase(node)  # It was true of the weight when it was traced, and would keep its floats alive.
     for node in program.calls(aten.linear.default):
         _widen(program, node)
     for node in program.calls(aten.linear.default, aten.addmm.default, aten.einsum.default, *PRODUCTS):

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 
 from qcompile import ops
-from qcompile.passes.matching import between, first, in_dtype, is_number, is_size, is_tensor, obstacle
+from qcompile.passes.matching import between, first, in_dtype, is_number, is_size, is_tensor, obstacle, swaps_heads
 from qcompile.passes.norms import FoundNorm, find_norm
 from qcompile.passes.rotary import find_rotary
 from qcompile.plan.program import Fusion, Program, arguments, aten, same_shape, value
@@ -104,12 +104,8 @@ def _rotated(pair: list[Node]) -> tuple[list[Node], dict[str, Any]]:
     return [query.x, key.x], {"cos": query.cos, "sin": query.sin}
 
 
-def _is_swap(node: Node) -> bool:
-    return packet(node) is aten.transpose and sorted(dim % 4 for dim in node.args[1:]) == [1, 2]  # type: ignore[operator]
-
-
 def _head_norm(x: Node) -> FoundNorm | None:
-    norm = find_norm(first(x) if _is_swap(x) else x)
+    norm = find_norm(first(x) if swaps_heads(x) else x)
     if norm is None or norm.kind != "rms" or norm.shift is not None:
         return None
     source = in_dtype(norm.x, value(x).dtype)
@@ -138,7 +134,7 @@ def _fuse(program: Program, node: Node) -> str | None:
     if refusal := obstacle(prepared | {keys.node, values.node, node}, keys.position):
         return refusal
     for i, x in enumerate(unrotated):
-        if norm and _is_swap(x):
+        if norm and swaps_heads(x):
             raw[i] = program.insert(node, aten.transpose.int, raw[i], 1, 2, val=value(raw[i]).transpose(1, 2))
     scale = value(given["query"]).shape[3] ** -0.5 if given["scale"] is None else float(given["scale"])
     tensors = (*raw, values.new, keys.cache, values.cache, keys.position, given["attn_mask"])

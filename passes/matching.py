@@ -45,6 +45,11 @@ def is_last_axis(node: Node, dim: object) -> bool:
     return not others and dim in (-1, value(node).ndim - 1)
 
 
+def swaps_heads(node: Any) -> bool:
+    """Whether a node swaps the heads with the positions, which are axes 1 and 2 of four."""
+    return packet(node) is aten.transpose and sorted(dim % 4 for dim in node.args[1:]) == [1, 2]
+
+
 def is_cast(node: object, dtype: torch.dtype) -> bool:
     """Whether a node only converts between `dtype` and float32, which fused kernels compute in."""
     if not isinstance(node, Node) or packet(node) not in CASTS:

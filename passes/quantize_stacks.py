@@ -10,7 +10,7 @@ from qcompile import ops
 from qcompile.passes.fold_linear import add_bias
 from qcompile.passes.quantize_ops import borrow
 from qcompile.plan.program import Program, aten, value
-from qcompile.plan.stacks import StackProduct, choice_of, stack_product, stack_view
+from qcompile.plan.stacks import StackProduct, choice_of, stack_product
 from qcompile.plan.uses import slot_read
 
 
@@ -30,9 +30,6 @@ def _choice(program: Program, product: StackProduct) -> Node | None:
 
 
 def quantize_stacks(program: Program) -> None:
-    for node in program.calls(aten._assert_tensor_metadata.default):
-        if stack_view(program, node.args[0]):
-            program.erase(node)
     for node in list(program.graph.nodes):
         product = None if node._erased else stack_product(program, node)
         recipe = product and program.recipes.get(slot_read(program, product.view.source, node))

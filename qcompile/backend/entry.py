@@ -41,8 +41,10 @@ def _is_weight(node: Node, given: object) -> bool:
 def _program(captured: GraphModule, inputs: Sequence[Any], options: Options) -> Program:
     sources = captured.graph.find_nodes(op="placeholder")
     positions = [i for i, (node, given) in enumerate(zip(sources, inputs, strict=True)) if _is_weight(node, given)]
-    parameters = (node for node, given in zip(sources, inputs, strict=True) if isinstance(given, nn.Parameter))
-    inventory = take_inventory(frames.roots(dict.fromkeys([*(sources[i] for i in positions), *parameters])))
+    held = (
+        node for node, given in zip(sources, inputs, strict=True) if isinstance(given, (nn.Parameter, QuantizedWeight))
+    )
+    inventory = take_inventory(frames.roots(held))
     refuse_dtensors(inventory)
     for i in positions:  # parameters that no module holds
         inventory.setdefault(id(inputs[i]), Weight(inputs[i], (Slot((sources[i].name,)),)))

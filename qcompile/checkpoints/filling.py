@@ -150,7 +150,9 @@ class Filling:
                 if attribute not in found:
                     if (name := self._name(wanted)) is None:
                         raise self._missing(wanted.names[0])
-                    found[attribute] = read[name] = read[name] if name in read else self.plain(name, like)
+                    if name not in read:
+                        read[name] = self.plain(name, like)
+                    found[attribute] = read[name]
             self.buffers += [(module, attribute, buffer) for attribute, buffer in found.items()]
 
     def read_all(self) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from qcompile.passes.fuse_attention import unrepeated
-from qcompile.passes.matching import CASTS, first, is_last_axis, is_number, is_tensor
+from qcompile.passes.matching import CASTS, first, is_last_axis, is_number, is_tensor, swaps_heads
 from qcompile.passes.rotary import find_rotary
 from qcompile.plan.program import Fusion, Program, arguments, aten, same_shape, value
 from qcompile.plan.views import packet
@@ -54,10 +54,6 @@ def _attend(given: list[Tensor], masks: tuple[Tensor, ...], heads: int, scale: f
         "com.microsoft::GroupQueryAttention", [*given, lengths, total, None, None, None, bias], sizes,  # type: ignore[list-item]
         dtypes=[q.dtype] * 3, shapes=[q.shape, present, present], version=1,
     )  # fmt: skip
-
-
-def _is_swap(node: Any) -> bool:
-    return packet(node) is aten.transpose and sorted(dim % 4 for dim in node.args[1:]) == [1, 2]
 
 
 def _has_equal_halves(node: Any) -> bool:
@@ -104,7 +100,11 @@ class _Builder:
             # From before their head axis, where the layers share them.
             tables = tuple(first(each) if packet(each) is aten.unsqueeze else each for each in tables)
             return self.call(at, _rotary, source, *(self.once(at, _half, each, source) for each in tables), heads)
-        if _is_swap(x) and packet(first(x)) in RESHAPES and same_shape(value(first(first(x))).shape, (B, S, heads * D)):
+        if (
+            swaps_heads(x)
+            and packet(first(x)) in RESHAPES
+            and same_shape(value(first(first(x))).shape, (B, S, heads * D))
+        ):
             return first(first(x))
         return self.call(at, _side_by_side, x)
 
@@ -114,7 +114,7 @@ def _flat_result(node: Node) -> Node | None:
     (B, heads, S, D), swaps = value(node).shape, 0
     while len(node.users) == 1:
         before, node = value(node).shape, next(iter(node.users))
-        if _is_swap(node):
+        if swaps_heads(node):
             swaps += 1
         elif packet(node) not in RESHAPES:
             return None
