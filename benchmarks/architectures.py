@@ -10,12 +10,11 @@ import warnings
 
 import torch
 import transformers
+from shapes import DEVICE
 from tiny_models import MODELS, build
 
 import qcompile
 from qcompile.testing import tolerance
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def check(name: str) -> tuple[list[str], bool]:

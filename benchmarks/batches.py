@@ -6,7 +6,7 @@ python benchmarks/batches.py --output benchmarks/results/batches.json
 from decode import BEST, HEADLINE
 from models import Case, Job, parser_for, run
 
-PREFILL = Case("prefill", 2048)
+PREFILL = Case("prefill", 2048, counts=(2, 10))
 CASES = (BEST._replace(batch=16), BEST._replace(batch=64), PREFILL)
 JOBS = [Job(HEADLINE, weights, (case,)) for case in CASES for weights in ("bfloat16", "qcompile int4")]
 JOBS += [Job(HEADLINE, f"qcompile {scheme}", (PREFILL,)) for scheme in ("fp8", "w8a8", "w4a8")]

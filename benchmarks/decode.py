@@ -1,7 +1,7 @@
 """Decode speed at batch 1, beside torchao and bfloat16, on transformers models with random weights.
 
 pip install torchao==0.17.0
-python benchmarks/decode.py --output benchmarks/results/decode.json
+python benchmarks/decode.py --cold --output benchmarks/results/decode.json
 """
 
 from models import Case, Job, parser_for, run
@@ -19,7 +19,6 @@ HEADLINE_JOBS = [
     Job(HEADLINE, "qcompile int8", (OURS,)),
     Job(HEADLINE, "bfloat16", (BEST,)),
     Job(HEADLINE, "qcompile GPTQ", (OURS,)),
-    Job(HEADLINE, "qcompile GPTQ, fp16", (OURS,)),
     Job(HEADLINE, "qcompile GPTQ, act-order", (OURS,)),
 ]
 

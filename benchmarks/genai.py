@@ -8,47 +8,32 @@ KL is from the float model, on the text's first 4,096 tokens in windows of 512.
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-
-import onnxruntime_genai as genai
 import torch
+from genai_runs import genai, started
 from huggingface_hub import snapshot_download
 
 import qcompile
+from qcompile.bench.measuring import seconds
 from qcompile.cli import models
 from qcompile.onnx.folders import export_folder
 
 NAME, NEW_TOKENS, ROUNDS = "HuggingFaceTB/SmolLM2-135M", 64, 7
 
 
-def started(model: genai.Model, ids: torch.Tensor) -> genai.Generator:
-    settings = genai.GeneratorParams(model)
-    settings.set_search_options(
-        max_length=len(ids) + NEW_TOKENS + 2, min_length=len(ids) + NEW_TOKENS + 1, do_sample=False
-    )
-    generator = genai.Generator(model, settings)
-    generator.append_tokens(ids.tolist())
-    return generator
-
-
 def tokens_per_second(model: genai.Model, prompt: torch.Tensor) -> float:
-    generator = started(model, prompt)
+    generator = started(model, prompt, NEW_TOKENS + 1)
     generator.generate_next_token()
-    start = time.perf_counter()
-    for _ in range(NEW_TOKENS):
-        generator.generate_next_token()
-    return NEW_TOKENS / (time.perf_counter() - start)
+    return NEW_TOKENS / seconds(lambda: [generator.generate_next_token() for _ in range(NEW_TOKENS)])
 
 
 def divergence(model: genai.Model, ids: torch.Tensor, exact: torch.Tensor) -> float:
-    found = torch.from_numpy(started(model, ids).get_output("logits"))[0].log_softmax(-1)
+    found = torch.from_numpy(started(model, ids, 1).get_output("logits"))[0].log_softmax(-1)
     return float((exact.exp() * (exact - found)).sum(-1).mean())
 
 

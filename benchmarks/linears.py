@@ -14,13 +14,12 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from shapes import MODELS, linears
+from shapes import MODELS, SCHEMES, linears
 from timing import read_bytes_per_second, replay_microseconds
 from torch import Tensor, nn
 
 import qcompile
 from qcompile.bench.peers import nf4_linear
-from qcompile.formats.format import SCHEMES
 
 ROWS = [1, 2, 3, 4, 8, 16, 17, 32, 33, 64, 128, 129, 256, 384, 512, 640, 768, 1024, 2048, 4096, 8192]
 LAYERS = 4  # distinct sets of weights in one graph: several times any L2
@@ -45,17 +44,12 @@ def _humming(N: int, K: int, dtype: str, group_size: int) -> nn.Module:
     return layer
 
 
-SAME_KERNELS = ("w8a8-global", "fp4", "e2m1")  # as another scheme's
 CONTENDERS: dict[str, Callable[[int, int], nn.Module]] = {
     "cuBLAS bf16": _float,
     "Humming int4": lambda N, K: _humming(N, K, "int4", 128),
     "Humming int8, per row": lambda N, K: _humming(N, K, "int8", 0),
     "bitsandbytes nf4": lambda N, K: nf4_linear(_float(N, K)),
-    **{
-        f"qcompile {scheme}": functools.partial(_ours, scheme=scheme)
-        for scheme in SCHEMES
-        if scheme not in SAME_KERNELS
-    },
+    **{f"qcompile {scheme}": functools.partial(_ours, scheme=scheme) for scheme in SCHEMES},
     "qcompile nf4": functools.partial(_ours, scheme="nf4", group_size=64),  # bitsandbytes' blocks
 }
 

@@ -17,12 +17,11 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import save_file
-from shapes import MODELS
+from shapes import DEVICE, MODELS
 
 import qcompile
 from qcompile.plan.report import held_bytes
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GROUP = 128
 
 

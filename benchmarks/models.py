@@ -1,9 +1,10 @@
-"""Times whole models. Each is built and compiled in a process of its own, with empty caches.
+"""Times whole models. Each is built and compiled in a process of its own.
 
 Several compile at once. When all of those are ready they are timed one at a time, with the others idle.
 """
 
 import argparse
+import functools
 import json
 import multiprocessing
 import os
@@ -14,77 +15,90 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-REPEATS = 3
+import torch
+from drivers import DRIVERS, build
+from shapes import DEVICE, MODELS
+from timing import read_bytes_per_second
+
+import qcompile
+from qcompile.bench.loops import Run
+from qcompile.bench.measuring import held_bytes, least_seconds, seconds
+
+Row = dict[str, Any]
+LONG_RUN = 0.1 if DEVICE == "cuda" else 0.25  # seconds, where a case gives no counts
 
 
 class Case(NamedTuple):
     driver: str
     prompt: int = 128
     batch: int = 1
+    # Of steps, in a short and a long run. The difference of their times leaves out what each does only once.
+    counts: tuple[int, int] | None = (33, 257)
 
     @property
-    def counts(self) -> tuple[int, int]:
-        """Of steps, in a short and a long run. The difference of their times leaves out what each does only once."""
-        return (2, 10) if self.driver == "prefill" else (33, 257)
+    def tokens(self) -> int:
+        """To a step."""
+        return self.batch * (self.prompt if self.driver.endswith("prefill") else 1)
 
 
 class Job(NamedTuple):
     model: str
     weights: str
     cases: tuple[Case, ...]
-    layers: int | None = None  # None for the whole model
+    layers: int | None = None  # None for the model's own
+    vocabulary: int | None = None
+    is_saved: bool = False  # whether saving and loading are timed too
 
 
-def _work(job: Job, building: Any, parent: Connection) -> list[dict[str, Any]]:
-    began = time.perf_counter()
-    import torch
-    from drivers import DRIVERS, build
-    from shapes import MODELS
-    from timing import read_bytes_per_second
+def _saving(model: Any) -> Row:
+    with tempfile.TemporaryDirectory() as directory:
+        return {
+            "save_seconds": seconds(lambda: qcompile.save(model, directory)),
+            "load_seconds": seconds(lambda: qcompile.load(directory, device=DEVICE)),
+        }
 
-    from qcompile.plan.report import held_bytes
 
-    def seconds(run: Any, count: int) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        run(count)
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
+def _steps_per_second(run: Run, case: Case) -> float:
+    short, long = case.counts or (0 if case.tokens > case.batch else 3, 0)  # `generate` captures at the third token
+    base = least_seconds(functools.partial(run, short))
+    if not long:
+        step = max(seconds(functools.partial(run, short + 2)) - base, base / 20, 1e-4) / 2
+        long = short + min(max(round(LONG_RUN / step), 2), 254)
+    return (long - short) / (least_seconds(functools.partial(run, long)) - base)
 
+
+def _work(job: Job, building: Any, parent: Connection) -> list[Row]:
     torch.set_grad_enabled(False)
     with building:  # the floats of every model would not fit together
-        model = build(job.model, job.weights, job.layers)
-    rows, runs, held = [], [], torch.cuda.memory_allocated()
+        model, quantizing = build(job.model, job.weights, job.layers, job.vocabulary)
+    facts = {"model": job.model, "layers": model.config.num_hidden_layers, "vocabulary": model.config.vocab_size}
+    facts |= {"weights": job.weights, "held_bytes": sum(map(held_bytes, model.parameters()))}
+    facts |= {"quantize_seconds": quantizing} | (_saving(model) if job.is_saved else {})
+    rows, runs = [], []
     for case in job.cases:
-        prompt, start = torch.randint(1000, (case.batch, case.prompt), device="cuda"), time.perf_counter()
+        prompt, start = torch.randint(1000, (case.batch, case.prompt), device=DEVICE), time.perf_counter()
         runs.append(DRIVERS[case.driver](model, prompt))
-        seconds(runs[-1], case.counts[0])
-        first_call = None if rows else time.perf_counter() - start
-        seconds(runs[-1], 4)  # a second call may compile again
-        names = {"model": job.model, "layers": model.config.num_hidden_layers, "weights": job.weights}
-        rows.append(names | case._asdict() | {"first_call_seconds": first_call, "held_bytes": held})
+        seconds(lambda: runs[-1](case.counts[0] if case.counts else 2))  # noqa: B023
+        rows.append(facts | case._asdict() | {"first_call_seconds": time.perf_counter() - start})
+        runs[-1](2 if case.tokens > case.batch else 4)  # a second call may compile again
     torch.cuda.empty_cache()
-    print(
-        f"ready after {time.perf_counter() - began:.0f} s: {job.model}, {job.weights}, {job.cases[0].driver}",
-        flush=True,
-    )
     parent.send("ready")
     parent.recv()
+
     read = [weight for weight in model.parameters() if weight is not model.get_input_embeddings().weight]
     read += [model.lm_head.weight] * model.config.tie_word_embeddings
     for row, run, case in zip(rows, runs, job.cases, strict=True):
-        short, long = (min(seconds(run, count) for _ in range(REPEATS)) for count in case.counts)
-        tokens = (case.counts[1] - case.counts[0]) * case.batch * (case.prompt if case.driver == "prefill" else 1)
-        row |= {"card": torch.cuda.get_device_name(), "tokens_per_second": tokens / (long - short)}
-        row["whole_call_seconds"] = long
-        if job.weights != "torchao int4" and case.batch == 1 and case.driver != "prefill" and job.model in MODELS:
+        row["tokens_per_second"] = case.tokens * _steps_per_second(run, case)
+        row["machine"] = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} CPU threads"
+        if case.tokens == 1 and job.model in MODELS:
             row["share_of_bandwidth"] = sum(map(held_bytes, read)) * row["tokens_per_second"] / read_bytes_per_second()
     return rows
 
 
-def work(job: Job, building: Any, parent: Connection) -> None:
+def work(job: Job, building: Any, parent: Connection, is_cold: bool) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRITON_CACHE_DIR=f"{caches}/triton")
+        if is_cold:
+            os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRITON_CACHE_DIR=f"{caches}/triton")
         try:
             parent.send(_work(job, building, parent))
         except Exception:
@@ -92,47 +106,46 @@ def work(job: Job, building: Any, parent: Connection) -> None:
             parent.send([])
 
 
-def run_together(wave: list[Job]) -> list[dict[str, Any]]:
+def run_together(wave: list[Job], given: argparse.Namespace) -> list[Row]:
     context = multiprocessing.get_context("spawn")
-    building, pipes = context.Semaphore(2), [context.Pipe() for _ in wave]
-    workers = [
-        context.Process(target=work, args=(job, building, pipe[1])) for job, pipe in zip(wave, pipes, strict=True)
-    ]
-    for worker, (_, theirs) in zip(workers, pipes, strict=True):
-        worker.start()
+    building, pipes = context.Semaphore(given.builders), [context.Pipe() for _ in wave]
+    for job, (_, theirs) in zip(wave, pipes, strict=True):
+        context.Process(target=work, args=(job, building, theirs, given.cold)).start()
         theirs.close()
     rows = []
     for own in [own for own, _ in pipes if own.recv() == "ready"]:
         own.send("time")
         for row in own.recv():
-            share, first = row.get("share_of_bandwidth"), row["first_call_seconds"]
+            share = row.get("share_of_bandwidth")
             print(
                 f"{row['model']:14}{row['weights']:28}{row['driver']:28}{row['batch']:2} x {row['prompt']:<5}"
-                f"{row['tokens_per_second']:7.0f} tokens/s  {row['held_bytes'] / 1e9:5.2f} GB",
-                f"  first call {first:3.0f} s" if first else "",
-                f"  {share:.0%} of the read bandwidth" if share else "",
+                f"{row['tokens_per_second']:9.1f} tokens/s  {row['held_bytes'] / 1e9:5.2f} GB",
+                f" first call {row['first_call_seconds']:3.0f} s",
+                f" {share:.0%} of the read bandwidth" if share else "",
                 flush=True,
             )
             rows.append(row)
-    for worker in workers:
+    for worker in multiprocessing.active_children():
         worker.join()
     return rows
 
 
 def parser_for(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", default="", help="run only the weights whose name holds this, such as qcompile")
-    parser.add_argument("--jobs", type=int, default=12, help="models on the GPU at once; 12 need 110 GB, 2 need 45")
+    parser.add_argument("--only", nargs="+", default=[""], help="run only the weights whose name holds one of these")
+    parser.add_argument("--jobs", type=int, default=12, help="models at once; 12 of Llama-3-8B need 110 GB, 2 need 45")
+    parser.add_argument("--builders", type=int, default=2, help="of those, how many may hold their floats; default: 2")
+    parser.add_argument("--cold", action="store_true", help="give each empty caches, to time its first call")
     parser.add_argument("--output", type=Path, help="a JSON file for the results")
     return parser
 
 
 def run(groups: list[list[Job]], given: argparse.Namespace) -> None:
-    """Jobs of different groups never share the GPU."""
-    groups, rows = [[job for job in group if given.only in job.weights] for group in groups], []
+    """Jobs of different groups never share the device."""
+    groups, rows = [[job for job in group if any(each in job.weights for each in given.only)] for group in groups], []
     for wave in (group[start : start + given.jobs] for group in groups for start in range(0, len(group), given.jobs)):
-        rows += run_together(wave)
+        rows += run_together(wave, given)
         if given.output:
-            given.output.write_text(json.dumps(rows, indent=1) + "\n")
+            given.output.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
     if len(rows) < sum(len(job.cases) for group in groups for job in group):
         raise SystemExit("some runs failed")

@@ -7,14 +7,14 @@ import time
 
 import torch
 from decode import HEADLINE
-from drivers import build
+from drivers import floats
 
 import qcompile
 
 if __name__ == "__main__":
     tokens = [{"input_ids": row, "use_cache": False} for row in torch.randint(100_000, (32, 1, 512))]
     for label, calibration in [("by default", None), ("on 16,384 tokens", tokens)]:
-        model = build(HEADLINE, "bfloat16")
+        model = floats(HEADLINE)
         torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
         qcompile.quantize(model, calibration=calibration)

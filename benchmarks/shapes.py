@@ -1,6 +1,13 @@
-"""The published sizes of the models that the benchmarks build with random weights."""
+"""What the benchmarks run: the device, the schemes, and the published sizes of models that get random weights."""
 
 from typing import Any
+
+import torch
+
+from qcompile.formats import format
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SCHEMES = [each for each in format.SCHEMES if each not in ("w8a8-global", "fp4", "e2m1")]  # which have others' kernels
 
 
 def _sizes(
@@ -27,6 +34,11 @@ MODELS = {
     "Gemma-2-9B": _sizes("gemma2", 42, 3584, 14336, 16, 8, 256000, head_dim=256),
     "Phi-3-mini": _sizes("phi3", 32, 3072, 8192, 32, 32, 32064, sliding_window=2047, max_position_embeddings=4096),
     "Llama-3.2-1B": _sizes("llama", 16, 2048, 8192, 32, 8, 128256, tie_word_embeddings=True),
+}
+UNTUNED = {  # No tile or threshold was chosen on these.
+    "Qwen3-0.6B": _sizes("qwen3", 28, 1024, 3072, 16, 8, 151936, head_dim=128, tie_word_embeddings=True),
+    "Qwen3-4B": _sizes("qwen3", 36, 2560, 9728, 32, 8, 151936, head_dim=128, tie_word_embeddings=True),
+    "Qwen3-14B": _sizes("qwen3", 40, 5120, 17408, 40, 8, 151936),
 }
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 MIXTURES = {"Qwen3-30B-A3B": _sizes("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, head_dim=128, **_EXPERTS)}

@@ -19,7 +19,7 @@ from qcompile.kernels.reference import core, gather
 
 __all__ = ["core", "gather", "linear"]
 
-PANEL = 2**21  # weights decoded at a time, so that they stay in cache
+PANEL = 2**20  # weights decoded at a time, so that they stay in cache
 
 
 @functools.cache
@@ -46,7 +46,7 @@ def _by_panel(x: Tensor, fmt: Format, decoded: Callable[[slice], Tensor]) -> Ten
 
 
 def _is_few(fmt: Format, rows: int) -> bool:
-    return rows < (64 if _float_dtype() == torch.bfloat16 else 512) * 4 // fmt.field_bits
+    return rows < (64 if _float_dtype() == torch.bfloat16 else 96) * 4 // fmt.field_bits
 
 
 def is_one_call(fmt: Format, rows: int) -> bool:
@@ -66,22 +66,20 @@ def _nibbles_product(x: Tensor, fmt: Format, parts: list[Tensor]) -> Tensor:
 
 
 def _values(codes: Tensor, fmt: Format) -> Tensor:
-    if fmt.grid != "e4m3":
-        return codes
-    # With its fields moved to a bfloat16's, an e4m3 number is 2**120 too small. This is ten times faster than a cast.
-    return codes.short().bitwise_left_shift_(4).bitwise_and_(-0x7810).view(torch.bfloat16).mul_(2.0**120)
+    """With its fields moved to a float16's, an e4m3 number is 2**8 too small. This is ten times faster than a cast."""
+    return codes.short().bitwise_left_shift_(7).bitwise_and_(-0x4001).view(torch.half) if fmt.is_e4m3 else codes
 
 
 def _bytes_product(x: Tensor, fmt: Format, codes: Tensor, scale: Tensor) -> Tensor:
     assert fmt.input_dtype is not None
     rounded, unit = inputs.round_rows(pad_to(x, len(x), cpu.padded_width(fmt)), fmt.input_dtype)
     dtype = _float_dtype()
-    if fmt.grid != "e4m3" and _has("avx512_vnni") and fmt.K <= 2**16:  # without VNNI it is a plain loop
+    if not fmt.is_e4m3 and _has("avx512_vnni") and fmt.K <= 2**16:  # without VNNI it is a plain loop
         y = torch._int_mm(rounded, codes.T)
-    elif fmt.grid != "e4m3" and len(x) < 64:
+    elif not fmt.is_e4m3 and len(x) < 32:
         y = torch._weight_int8pack_mm(rounded.bfloat16(), codes, torch.ones(fmt.N, dtype=torch.bfloat16, device="cpu"))
     else:
-        rounded = _values(rounded.view(torch.int8), fmt).to(dtype)
+        rounded = _values(rounded.view(torch.int8), fmt).to(dtype) * (2.0**16 if fmt.is_e4m3 else 1)
         y = _by_panel(rounded, fmt, lambda rows: _values(codes[rows], fmt).to(dtype).T)
     return y.float().mul_(unit).mul_(scale.T)
 
@@ -89,7 +87,10 @@ def _bytes_product(x: Tensor, fmt: Format, codes: Tensor, scale: Tensor) -> Tens
 def _streams_product(x: Tensor, fmt: Format, codes: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
     def decoded(rows: slice) -> Tensor:
         zero = scale if zero_point is None else by_column(fmt, zero_point[rows])  # unread where there are none
-        return family_of(fmt).stream_levels(codes[rows], zero).mul_(by_column(fmt, scale[rows])).T
+        levels = family_of(fmt).stream_levels(codes[rows], zero)
+        if fmt.K % fmt.group_width:  # a short group
+            return levels.mul_(by_column(fmt, scale[rows])).T
+        return levels.unflatten(1, (fmt.groups, -1)).mul_(scale[rows, :, None].float()).flatten(1).T
 
     return _by_panel(x.float(), fmt, decoded)
 

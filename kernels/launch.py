@@ -7,6 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from qcompile.kernels import routines
+
 
 class Card(NamedTuple):
     capability: int  # 90 for sm_90; 0 where only the portable kernels run (the interpreter, ROCm)
@@ -45,8 +47,11 @@ class Launch(NamedTuple):
 
     def run(self) -> None:
         first = self.arguments[0][0] if isinstance(self.arguments[0], tuple) else self.arguments[0]
-        with torch.cuda.device(first.get_device()):  # Triton launches on the current device
-            self.kernel[self.grid](*self.arguments, **self.options, enable_fp_fusion=True)
+        launch = functools.partial(self.kernel[self.grid], **self.options, enable_fp_fusion=True)
+        with torch.cuda.device(first.get_device()), torch._C._DisableTorchDispatch():  # Triton uses the current device.
+            compiled = launch(*self.arguments)  # None in the interpreter
+        if watcher := routines.WATCHER.get():
+            watcher.launches.append((compiled[(*self.grid, 1, 1)[:3]] if compiled else launch, self.arguments))
 
 
 def checks(wanted: bool) -> dict[str, bool]:

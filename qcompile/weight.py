@@ -21,6 +21,7 @@ from qcompile.decoded import Coded, on_floats, read_only, wrapper
 from qcompile.formats import transforms
 from qcompile.formats.format import FLOAT_DTYPES, SCHEMES, Format, dtype_name
 from qcompile.formats.packed import PackedWeight, fingerprint, part_specs
+from qcompile.ops.linear import eager_linear
 from qcompile.quantizers.columns import Columns
 from qcompile.quantizers.rounding import check_finite, round_to_nearest
 
@@ -111,6 +112,10 @@ class QuantizedWeight(Coded):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if onnx_flags._is_onnx_exporting and (result := _exported(func, args, kwargs)) is not NotImplemented:
+            return result
+        if func in _PACKED and (result := _PACKED[func](*args, **kwargs)) is not NotImplemented:
+            return result
         if func is Tensor.__setitem__ and isinstance(args[0], QuantizedWeight):
             raise read_only("item assignment")
         if func == Tensor.data.__set__ and isinstance(args[0], QuantizedWeight):  # type: ignore[attr-defined]
@@ -120,10 +125,6 @@ class QuantizedWeight(Coded):
                 "a quantized weight cannot be trained. Train an adapter on it, such as peft's LoRA, "
                 "or the floats that qcompile.dequantize gives"
             )
-        if onnx_flags._is_onnx_exporting and (result := _exported(func, args, kwargs)) is not NotImplemented:
-            return result
-        if func in _PACKED and (result := _PACKED[func](*args, **kwargs)) is not NotImplemented:
-            return result
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
@@ -168,14 +169,14 @@ class SavedWeight:
 
 
 def _product(x: Any, weight: Any, transposed: bool, bias: Tensor | None = None) -> Any:
-    if not isinstance(weight, QuantizedWeight) or (weight.transposed, weight.ndim) != (transposed, 2):
+    if not isinstance(weight, QuantizedWeight) or weight.transposed != transposed or weight.format.matrices:
         return NotImplemented
     if isinstance(x, Coded):
         return NotImplemented
     if bias is not None and bias.shape != (weight.format.N,):
-        y = ops.linear(x, weight.tensors, weight.format.text, None)
+        y = eager_linear(x, weight.tensors, weight.format.text, None)
         return y + bias.to(y.dtype)
-    return ops.linear(x, weight.tensors, weight.format.text, bias)
+    return eager_linear(x, weight.tensors, weight.format.text, bias)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Tensor) -> Any:

@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import pytest
@@ -57,3 +58,4 @@ def pytest_collection_modifyitems(items):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    importlib.import_module("qcompile.kernels.routines").forget()  # late, since that imports Triton

@@ -32,9 +32,10 @@ class Steps:
             counter.fill_(self.length)
 
 
-def own_loop(model: Any, prompt: Tensor, room: int = ROOM) -> Run:
-    """Over a model compiled with `mode="reduce-overhead"`."""
-    state, fast = Steps(model, prompt, room), torch.compile(model, backend=backend_of(model), mode="reduce-overhead")
+def own_loop(model: Any, prompt: Tensor, room: int = ROOM, eager: bool = False) -> Run:
+    """Over a model compiled with `mode="reduce-overhead"`, unless it is `eager`."""
+    state = Steps(model, prompt, room)
+    fast = model if eager else torch.compile(model, backend=backend_of(model), mode="reduce-overhead")
 
     def run(count: int) -> None:
         state.rewind()

@@ -23,14 +23,15 @@ class Figures(NamedTuple):
     decode_tokens_per_second: float | None
 
 
-def _bytes(tensor: Any) -> int:
+def held_bytes(tensor: Any) -> int:
+    """Of any library's weight."""
     if not hasattr(tensor, "__tensor_flatten__"):
         scales = getattr(tensor, "quant_state", None)  # bitsandbytes keeps them beside the codes
         return tensor.nbytes + (scales.absmax.nbytes if scales else 0)
-    return sum(_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return sum(held_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     if torch.cuda.is_initialized():
@@ -39,7 +40,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def least_seconds(work: Callable[[], object]) -> float:
-    return min(_seconds(work) for _ in range(REPEATS))
+    return min(seconds(work) for _ in range(REPEATS))
 
 
 def steps_per_second(run: Run, steps: int) -> float:
@@ -55,8 +56,8 @@ def measure(model: Any, prompt: Tensor, steps: int) -> Figures:
     inputs, first_call, decode = texts.model_inputs(model, prompt), None, None
     if writes_text(model) and model._can_compile_fullgraph:
         run, inputs = own_loop(model, prompt, SHORT + steps), inputs | {"logits_to_keep": 1}
-        first_call, decode = _seconds(lambda: run(SHORT)), len(prompt) * steps_per_second(run, steps)
+        first_call, decode = seconds(lambda: run(SHORT)), len(prompt) * steps_per_second(run, steps)
     fast = torch.compile(model, backend=backend_of(model), mode="reduce-overhead", dynamic=False)
-    first_prefill = _seconds(lambda: fast(**inputs))
+    first_prefill = seconds(lambda: fast(**inputs))
     prefill = prompt.numel() / min(least_seconds(lambda: fast(**inputs)) for _ in range(2))  # a CUDA graph starts late
-    return Figures(sum(map(_bytes, model.parameters())), first_call or first_prefill, prefill, decode)
+    return Figures(sum(map(held_bytes, model.parameters())), first_call or first_prefill, prefill, decode)

@@ -23,8 +23,14 @@ def _encode(tokenizer: Any, prompt: str) -> Any:
     return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt", return_dict=True)
 
 
+def answer(model: Any, tokenizer: Any, inputs: Any, limit: int) -> Any:
+    """Prints each word as it comes."""
+    streamer = models.import_transformers().TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    return qcompile.generate(model, **inputs, max_new_tokens=limit, streamer=streamer)
+
+
 def run(arguments: argparse.Namespace) -> None:
-    model, transformers = models.load_quantized(arguments), models.import_transformers()
+    model = models.load_quantized(arguments)
     if not model.can_generate():
         raise ValueError(f"{arguments.model} is a {type(model).__name__}, which does not generate text")
     tokenizer = models.load_tokenizer(arguments.model)
@@ -33,9 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("the prompt is empty")
     models.progress("compiling")
     qcompile.generate(model, **inputs, max_new_tokens=2)
-    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     start = time.perf_counter()
-    output = qcompile.generate(model, **inputs, max_new_tokens=arguments.max_new_tokens, streamer=streamer)
+    output = answer(model, tokenizer, inputs, arguments.max_new_tokens)
     seconds = time.perf_counter() - start
     count = output.shape[1] - (1 if model.config.is_encoder_decoder else inputs.input_ids.shape[1])
     before, after = (

@@ -44,6 +44,14 @@ def unpack_bits(packed: Tensor, bits: int) -> Tensor:
     return torch.stack(fields, dim=-1).flatten(-2)
 
 
+def look_up(table: Tensor, index: Tensor) -> Tensor:
+    """The table's rows for each row of indices, side by side. A CPU moves a short row fastest as one number."""
+    if not table.is_cpu:
+        return F.embedding(index.int(), table).flatten(1)
+    numbers = table.view({4: torch.int32, 16: torch.complex128}[table[0].nbytes])
+    return numbers.T.expand(len(index), -1).gather(1, index.long()).view(table.dtype)
+
+
 def narrow(words: Tensor, bits: int) -> Tensor:
     """int32 `[..., 4 q, m]`, whose nibbles hold 2 or 3 bits each, as planes `[..., bits * q, m]`.
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qcompile.formats.bits import pack_bits, pad_to, round_up, unpack_bits
 from qcompile.formats.families import family_of
-from qcompile.formats.families.lattice import points
+from qcompile.formats.families.lattice import Lattice, points
 from qcompile.formats.families.sparse import DROPPED
 from qcompile.formats.format import PER_ROW, Format
 
@@ -74,12 +74,11 @@ def _digits(fmt: Format, codes: Tensor, scale: Tensor) -> Planes:
 
 def _lattice(fmt: Format, codes: Tensor, scale: Tensor) -> tuple[list[Planes], Tensor]:
     """A coordinate is `(nibble - 8) / 2`, and a quarter more where it is an E8P point's."""
-    stream, found, offset = _indices(fmt, codes, fmt.bits, torch.uint8).unflatten(1, (-1, fmt.bits)), [], 0.0
-    for index, factor in zip(stream.split(2, -1), (1, fmt.residual), strict=False):
-        quarter = 0.25 * (index.shape[-1] == 2)
-        table = pack_bits((8 + 2 * (points(8 * index.shape[-1], CPU) - quarter)).byte(), 4)[:, None]
-        index = index.contiguous().view(torch.int16 if quarter else torch.uint8)[..., 0]
-        found.append(Planes(index, table, [scale * (factor / 2)], [_constant(8)]))
+    found, offset = [], 0.0
+    for bits, index, factor in Lattice(fmt).terms(_indices(fmt, codes, fmt.bits, torch.uint8)):
+        quarter = 0.25 * (bits == 16)
+        table = pack_bits((8 + 2 * (points(bits, CPU) - quarter)).byte(), 4)[:, None]
+        found.append(Planes(index.short() if quarter else index, table, [scale * (factor / 2)], [_constant(8)]))
         offset += factor * quarter
     return found, scale * offset
 

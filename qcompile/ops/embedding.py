@@ -5,6 +5,7 @@ from torch import Tensor
 
 from qcompile.formats.format import Format, dtype_name
 from qcompile.kernels import dispatch
+from qcompile.kernels.routines import by_routine
 from qcompile.ops.library import define
 
 
@@ -19,6 +20,7 @@ def _checked(index: Tensor, parts: list[Tensor], format: str) -> Format:
     return fmt
 
 
+@by_routine
 def _run(
     index: Tensor,
     parts: list[Tensor],

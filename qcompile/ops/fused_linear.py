@@ -14,6 +14,7 @@ from qcompile.formats.packed import split_parts
 from qcompile.formats.tiled import TILE_ROWS
 from qcompile.kernels import dispatch
 from qcompile.kernels.fusion import ACTIVATIONS, Epilogue, Layer, Norm, fusion_fault
+from qcompile.kernels.routines import by_routine
 from qcompile.ops.library import define, define_composite, is_plain_inference
 from qcompile.ops.linear import check_input, linear
 
@@ -71,7 +72,7 @@ def _fake(x: Tensor, *weights: Any, **settings: Any) -> list[Tensor]:
 
 _kernel = define(
     f"_fused_linear{SIGNATURE}",
-    lambda x, *weights, **settings: dispatch.fused_linear(x, *_records(*weights, **settings)),
+    by_routine(lambda x, *weights, **settings: dispatch.fused_linear(x, *_records(*weights, **settings))),
     _fake,
 )
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from qcompile.formats.format import FLOAT_DTYPES, Format, dtype_name
 from qcompile.kernels import dispatch
-from qcompile.ops.library import LIBRARY, define
+from qcompile.kernels.routines import by_routine
+from qcompile.ops.library import LIBRARY, define, is_unobserved
 
 
 def check_input(x: Tensor, fmt: Format, codes: Tensor, bias: Tensor | None) -> None:
@@ -25,6 +26,7 @@ def check_input(x: Tensor, fmt: Format, codes: Tensor, bias: Tensor | None) -> N
         )
 
 
+@by_routine
 def _run(x: Tensor, parts: list[Tensor], format: str, bias: Tensor | None) -> Tensor:
     fmt = Format.parse(format)
     check_input(x, fmt, parts[0], bias)
@@ -38,6 +40,14 @@ def _fake(x: Tensor, parts: list[Tensor], format: str, bias: Tensor | None) -> T
 
 
 linear = define("linear(Tensor x, Tensor[] parts, str format, Tensor? bias) -> Tensor", _run, _fake)
+
+
+def eager_linear(x: Tensor, parts: list[Tensor], format: str, bias: Tensor | None) -> Tensor:
+    """The op, without the dispatcher where that would only take time."""
+    is_plain = is_unobserved(x) and (bias is None or is_unobserved(bias)) and type(parts[0]) is Tensor
+    return (_run if is_plain else linear)(x, parts, format, bias)
+
+
 # The same, for where a decomposition leaves it whole: Inductor refuses to call an op that has one.
 whole_linear = define("_linear(Tensor x, Tensor[] parts, str format, Tensor? bias) -> Tensor", _run, _fake)
 

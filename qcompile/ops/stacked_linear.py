@@ -18,6 +18,7 @@ from torch import Tensor
 from qcompile.formats.format import Format, dtype_name
 from qcompile.formats.stacks import Choice
 from qcompile.kernels import dispatch
+from qcompile.kernels.routines import by_routine
 from qcompile.ops.library import LIBRARY, define, define_composite
 from qcompile.ops.linear import check_input
 
@@ -31,7 +32,7 @@ def _fake(x: Tensor, parts: list[Tensor], format: str, choice: Tensor, grouped: 
 
 _kernel = define(
     f"_stacked_linear(Tensor x, {ARGUMENTS}) -> Tensor",
-    lambda x, parts, format, *choice: dispatch.stacked_linear(x, Format.parse(format), parts, Choice(*choice)),
+    by_routine(lambda x, parts, text, *choice: dispatch.stacked_linear(x, Format.parse(text), parts, Choice(*choice))),
     _fake,
 )
 _input_gradient = define(

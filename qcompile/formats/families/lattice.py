@@ -10,13 +10,12 @@ the high bytes. The second codes follow in the same way, or as one word of bytes
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from qcompile.formats.bits import pack_bits, unpack_bits
+from qcompile.formats.bits import look_up, pack_bits, unpack_bits
 from qcompile.formats.families.affine import Affine
 from qcompile.formats.format import PartSpec
 
@@ -68,6 +67,12 @@ def points(bits: int, device: torch.device) -> Tensor:
     return short_points(device) if bits == 8 else e8p_codebook(device=device)
 
 
+@functools.cache
+def _halves(bits: int, device: torch.device) -> Tensor:
+    """The points in float16, which holds them exactly."""
+    return points(bits, device).half()
+
+
 def _sign_words(codes: Tensor) -> Tensor:
     """Bytes `[..., 4, 2]` as two words."""
     return torch.cat([pack_bits(unpack_bits(codes[..., :1], 1).mT.flatten(-2), 1), codes[..., 1]], -1)
@@ -96,12 +101,15 @@ class Lattice(Affine):
     def levels(self, codes: Tensor, zero_point: Tensor) -> Tensor:
         return self.stream_levels(self.to_stream(codes), zero_point)
 
-    def stream_levels(self, stream: Tensor, zero_point: Tensor) -> Tensor:
-        def decoded(code: Tensor) -> Tensor:
-            index = code[..., 0].int() if code.shape[-1] == 1 else code[..., 0] | code[..., 1].int() << 8
-            return F.embedding(index, points(8 * code.shape[-1], stream.device)).flatten(1)
+    def terms(self, stream: Tensor) -> Iterator[tuple[int, Tensor, float]]:
+        """For the first codes and any second ones: their bits, their values `[rows, K / 8]`, and their factor."""
+        codes = stream.unflatten(1, (-1, self.format.bits)).split(2, -1)
+        for code, factor in zip(codes, (1.0, self.format.residual), strict=False):
+            is_short = code.shape[-1] == 1
+            yield 8 * code.shape[-1], code[..., 0] if is_short else code[..., 0] | code[..., 1].int() << 8, factor
 
-        first, *second = map(decoded, stream.unflatten(1, (-1, self.format.bits)).split(2, -1))
+    def stream_levels(self, stream: Tensor, zero_point: Tensor) -> Tensor:
+        first, *second = (look_up(_halves(bits, stream.device), index).float() for bits, index, _ in self.terms(stream))
         return first.add_(second[0], alpha=self.format.residual) if second else first
 
     def to_cells(self, codes: Tensor) -> Tensor:

@@ -7,10 +7,12 @@ for nibble `n` of an affine cell's word `t`. A cell puts a row's kept codes in i
 Those past the eighth go in the other half's slots, from the last one back. Slots 0 to 3 are the bytes' low nibbles.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
-from qcompile.formats.bits import ceil_div, pack_bits, pad_to, round_up, unpack_bits
+from qcompile.formats.bits import ceil_div, look_up, pack_bits, pad_to, round_up, unpack_bits
 from qcompile.formats.families.affine import Affine
 
 RUN, KEPT, DROPPED = 32, 16, 16
@@ -29,6 +31,14 @@ def _gathered(codes: Tensor, places: Tensor) -> Tensor:
 
 def _spread(slots: Tensor, places: Tensor, kept: Tensor) -> Tensor:
     return slots.gather(-1, places.clamp(0, KEPT - 1)).where(kept, DROPPED)
+
+
+@functools.cache
+def _fours(device: torch.device) -> Tensor:
+    """The codes of four columns, by their nibble of the mask and the next four slots."""
+    slots = unpack_bits(torch.arange(2**16, device=device).short()[:, None].view(torch.uint8), 4)
+    masks = unpack_bits(torch.arange(16, device=device).byte()[:, None], 1)[:, :4].bool()
+    return torch.cat([slots[:, _places(kept)].where(kept, DROPPED) for kept in masks])
 
 
 def _places_from_both_ends(kept: Tensor) -> Tensor:
@@ -53,7 +63,7 @@ class Sparse(Affine):
         return ceil_div(self.format.K, RUN) * 12
 
     def levels(self, codes: Tensor, zero_point: Tensor) -> Tensor:
-        return (codes.float() - zero_point).masked_fill_(codes == DROPPED, 0)
+        return codes.float().sub_(zero_point).mul_((codes >> 4 ^ 1).float())  # A mask would take longer.
 
     def _runs(self, codes: Tensor) -> Tensor:
         runs = pad_to(codes, len(codes), round_up(codes.shape[1], RUN), DROPPED).unflatten(1, (-1, RUN))
@@ -67,9 +77,14 @@ class Sparse(Affine):
         return torch.cat([pack_bits(kept.byte(), 1), pack_bits(_gathered(runs, _places(kept)), 4)], -1).flatten(1)
 
     def from_stream(self, stream: Tensor) -> Tensor:
-        mask, slots = stream.unflatten(1, (-1, 12)).split([4, 8], -1)
-        kept = unpack_bits(mask, 1).bool()
-        return _spread(unpack_bits(slots, 4), _places(kept), kept).flatten(1)[:, : self.format.K]
+        runs, shifts = stream.unflatten(1, (-1, 12)), torch.arange(0, RUN, 4, device=stream.device)
+        mask, slots = (each.clone(memory_format=torch.contiguous_format) for each in runs.split([4, 8], -1))
+        mask = mask.view(torch.int32).long()
+        counts = mask - (mask >> 1 & 0x77777777) - (mask >> 2 & 0x33333333) - (mask >> 3 & 0x11111111)
+        starts = (counts * 0x44444440 >> shifts).bitwise_and_(60)  # A nibble's slots follow those of all before it.
+        keys = (slots.view(torch.int64) >> starts).bitwise_and_(0xFFFF)
+        keys |= (mask << 16 >> shifts).bitwise_and_(0xF0000)
+        return look_up(_fours(stream.device), keys.flatten(1))[:, : self.format.K]
 
     def to_cells(self, codes: Tensor) -> Tensor:
         pairs, cells = len(codes) // 2, self._runs(codes).unflatten(-1, (2, -1))

@@ -9,10 +9,9 @@ A byte of a cell holds the two columns of one register. Word `t` is
 import functools
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from qcompile.formats.bits import pad_to, round_up, unpack_bits
+from qcompile.formats.bits import look_up, pad_to, round_up, unpack_bits
 from qcompile.formats.families.affine import Affine
 from qcompile.formats.format import PartSpec
 
@@ -53,5 +52,5 @@ class Table(Affine):
         return self.stream_levels(self.to_stream(codes), zero_point)
 
     def stream_levels(self, stream: Tensor, zero_point: Tensor) -> Tensor:
-        fours = pad_to(stream, len(stream), round_up(stream.shape[1], 2)).flatten().view(torch.uint16).int()
-        return F.embedding(fours, _fours(self.format.grid, stream.device)).view(len(stream), -1)[:, : self.format.K]
+        fours = pad_to(stream, len(stream), round_up(stream.shape[1], 2)).flatten().view(torch.uint16)
+        return look_up(_fours(self.format.grid, stream.device), fours.view(len(stream), -1))[:, : self.format.K]
