@@ -19,6 +19,7 @@ from genai_runs import genai, started
 from huggingface_hub import snapshot_download
 
 import qcompile
+from qcompile import texts
 from qcompile.bench.measuring import seconds
 from qcompile.cli import models
 from qcompile.onnx.folders import export_folder
@@ -43,7 +44,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     given, tokenizer = parser.parse_args(), models.load_tokenizer(NAME)
     windows = (
-        tokenizer(models.read_text(given.text, 4096), return_tensors="pt", verbose=False).input_ids[0, :4096].split(512)
+        tokenizer(texts.read_text(given.text, 4096), return_tensors="pt", verbose=False).input_ids[0, :4096].split(512)
     )
     with tempfile.TemporaryDirectory() as temporary:
         folders, start = {name: Path(temporary, name) for name in ("qcompile", "builder")}, time.perf_counter()

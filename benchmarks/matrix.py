@@ -14,7 +14,7 @@ PROMPT = 512 if DEVICE == "cuda" else 128
 PREFILLS = tuple(Case(driver, PROMPT, counts=None) for driver in ("eager prefill", "compiled prefill"))
 
 
-def _decoding(*drivers: str, prompt: int = 16) -> tuple[Case, ...]:
+def _decoding(*drivers: str, prompt: int = PROMPT if DEVICE == "cuda" else 16) -> tuple[Case, ...]:
     return tuple(Case(driver, prompt, counts=None) for driver in drivers)
 
 

@@ -121,9 +121,9 @@ def main() -> None:
     for name in given.models:
         floats = models.load_floats(name).to("cuda" if torch.cuda.is_available() else "cpu", torch.float32)
         tokenizer = models.load_tokenizer(name)
-        windows = scored_windows(floats, tokenizer, models.read_text(given.test, 8192), 1024, 8192)
-        samples = texts.windows(floats, tokenizer, [models.read_text(given.calibration, 16384)], WINDOW)
-        calibration: list[object] = [texts.model_inputs(floats, ids) for ids in models.first_tokens(samples, 16384)]
+        windows = scored_windows(floats, tokenizer, texts.read_text(given.test, 8192), 1024, 8192)
+        samples = texts.windows(floats, tokenizer, [texts.read_text(given.calibration, 16384)], WINDOW)
+        calibration: list[object] = [texts.model_inputs(floats, ids) for ids in texts.first_tokens(samples, 16384)]
         reference = _remembering(floats) if floats.can_generate() else floats
         score = evaluation.language_scores if floats.can_generate() else evaluation.encoder_scores
         for method in given.methods or RUNS.get(name, COMPARED):

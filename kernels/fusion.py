@@ -14,6 +14,7 @@ from qcompile.formats.packed import part_specs
 
 COLUMNS_DIFFER = "their column scales differ"
 WIDEST_NORM = 2**15  # a block holds a whole row
+NO_NORM = (None, 0.0, None, None, False)  # what kernels take for the fields of a `Norm`
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -54,6 +55,10 @@ class Layer(NamedTuple):
     @property
     def core(self) -> "Layer":
         return Layer(self.format.core, self.parts[: len(part_specs(self.format.core))], self.bias)
+
+
+def biases_of(layers: list[Layer]) -> tuple[Tensor | None, ...] | None:
+    return None if layers[0].bias is None else tuple(layer.bias for layer in layers)
 
 
 class Norm(NamedTuple):

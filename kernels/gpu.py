@@ -71,11 +71,14 @@ def rotate(x: Tensor, factor: Tensor | None, scale: float, transposed: bool) -> 
     return y
 
 
-def normed(x: Tensor, norm: Norm | None, residual: Tensor | None = None, columns: Tensor | None = None) -> Tensor:
+def normed(
+    x: Tensor, norm: Norm | None, residual: Tensor | None = None, columns: Tensor | None = None,
+    order: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     if x.shape[1] > WIDEST_NORM:  # so there is no norm
-        return scale_columns(x, columns)
+        return scale_columns(x, columns) if order is None else x[:, order]
     y = x.new_empty(x.shape)
-    norm_launch(card_of(x.device), y, x, norm, residual, columns).run()
+    norm_launch(card_of(x.device), y, x, norm, residual, columns, order).run()
     return y
 
 
@@ -137,14 +140,6 @@ def _products(
     return ys[: len(widths)]
 
 
-def _permuted(x: Tensor, norm: Norm | None, order: Tensor) -> Tensor:
-    if x.shape[1] > WIDEST_NORM:  # so there is no norm
-        return x[:, order]
-    y = x.new_empty(x.shape)
-    norm_launch(card_of(x.device), y, x, norm, None, None, order).run()
-    return y
-
-
 def _rotated_products(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Epilogue) -> list[Tensor]:
     """Three launches: the norm goes with the input's rotation, and the epilogue with the outputs'."""
     card, layers = card_of(x.device), layers[::-1] if epilogue.gate else layers
@@ -160,7 +155,7 @@ def fused_linear(x: Tensor, layers: list[Layer], norm: Norm | None, epilogue: Ep
     if layers[0].format.input_rotation:
         return _rotated_products(x, layers, norm, epilogue)
     if layers[0].format.permuted:
-        x, norm = _permuted(x, norm, layers[0].part("permutation")), None
+        x, norm = normed(x, norm, order=layers[0].part("permutation")), None
     return _products(x, [layer.core for layer in layers], norm, layers[0].columns, layers[0].format.mixed, epilogue)
 
 

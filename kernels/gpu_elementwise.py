@@ -6,7 +6,7 @@ from torch import Tensor
 from qcompile.formats.bits import ceil_div
 from qcompile.formats.format import Format
 from qcompile.kernels.elementwise import epilogue_kernel, norm_kernel
-from qcompile.kernels.fusion import Epilogue, Norm
+from qcompile.kernels.fusion import NO_NORM, Epilogue, Norm
 from qcompile.kernels.launch import Card, Launch, checks, constants
 from qcompile.kernels.portable import gather_kernel
 from qcompile.kernels.rounding import round_matrix_kernel, round_rows_kernel
@@ -35,9 +35,9 @@ def _row_launch(card: Card, kernel: object, x: Tensor, *arguments: object) -> La
 
 def norm_launch(
     card: Card, y: Tensor, x: Tensor, norm: Norm | None, residual: Tensor | None, columns: Tensor | None,
-    order: Tensor | None = None,
+    order: Tensor | None,
 ) -> Launch:  # fmt: skip
-    kind, eps, gain, shift, plus_one = norm or (None, 0.0, None, None, False)
+    kind, eps, gain, shift, plus_one = norm or NO_NORM
     tensors = (y, x, gain, shift, columns, residual, order)
     return _row_launch(card, norm_kernel, x, *tensors, eps, x.shape[1], kind, plus_one)
 
@@ -46,7 +46,7 @@ def round_rows_launch(
     card: Card, y: Tensor, unit: Tensor | None, x: Tensor, norm: Norm | None, columns: Tensor | None, mixed: bool,
     dtype: torch.dtype,
 ) -> Launch:  # fmt: skip
-    kind, eps, gain, shift, plus_one = norm or (None, 0.0, None, None, False)
+    kind, eps, gain, shift, plus_one = norm or NO_NORM
     settings = (eps, x.shape[1], kind, plus_one, mixed, dtype.is_floating_point)
     return _row_launch(card, round_rows_kernel, x, y, unit, x, gain, shift, columns, *settings)
 

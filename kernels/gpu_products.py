@@ -15,7 +15,7 @@ from qcompile.formats.format import Format
 from qcompile.formats.stacks import Choice
 from qcompile.formats.tiled import TILE_ROWS
 from qcompile.kernels.few_rows import few_rows_kernel
-from qcompile.kernels.fusion import Epilogue, Layer, Norm
+from qcompile.kernels.fusion import NO_NORM, Epilogue, Layer, Norm, biases_of
 from qcompile.kernels.launch import Card, Launch, checks, constants
 from qcompile.kernels.many_rows import many_rows_kernel, sum_splits_kernel
 from qcompile.kernels.portable import matmul_kernel
@@ -74,10 +74,6 @@ def _parts(layers: list[Layer], index: int) -> tuple[Tensor, ...]:
     return tuple(layer.parts[index] for layer in layers)
 
 
-def _biases(layers: list[Layer]) -> tuple[Tensor | None, ...] | None:
-    return None if layers[0].bias is None else tuple(layer.bias for layer in layers)
-
-
 @functools.lru_cache(maxsize=4096)
 def _few_rows_plan(card: Card, fmt: Format, M: int, input_bytes: int, job: Job, factors: int) -> Launch:
     """A launch that lacks only its leading arguments."""
@@ -105,12 +101,12 @@ def few_rows_launch(
     epilogue: Epilogue,
     choice: Choice | None = None,
 ) -> Launch:
-    kind, eps, gain, shift, plus_one = norm or (None, 0.0, None, None, False)
+    kind, eps, gain, shift, plus_one = norm or NO_NORM
     late = norm is not None and _is_late(x, norm)
     chosen, grouped = choice or (None, False)
     job = Job(*_job(layers, ys, epilogue)[:4], grouped, tuple(y.shape[1] for y in ys), kind, late, plus_one)
     plan = _few_rows_plan(card, layers[0].format, len(x), x.itemsize, job, (gain is not None) + (columns is not None))
-    tensors = (x, *(_parts(layers, i) for i in range(3)), _biases(layers), tuple(ys), gain, shift, columns)
+    tensors = (x, *(_parts(layers, i) for i in range(3)), biases_of(layers), tuple(ys), gain, shift, columns)
     return plan._replace(arguments=(*tensors, epilogue.residual, chosen, eps, *plan.arguments))
 
 
@@ -133,7 +129,7 @@ def many_rows_launches(
         options["maxnreg"] = 2**16 // (tile.residents * 384) // 8 * 8
     units = None if unit is None else _parts(layers, 1 if fmt.is_plain_bytes else 3)
     partials = None if splits == 1 else x.new_empty(blocks * splits * M * BLOCK_OUTPUTS, dtype=torch.float32)
-    outputs = (_biases(layers), tuple(ys), epilogue.residual, widths, M)
+    outputs = (biases_of(layers), tuple(ys), epilogue.residual, widths, M)
     # A kernel that leaves partial sums has no epilogue, so one compiled copy serves them all.
     own = (None, None, None, widths, M, job._replace(activation=None)) if splits > 1 else (*outputs, job)
     weights = (*(_parts(layers, i) for i in range(3)), units)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qcompile.formats.bits import ceil_div
 from qcompile.formats.format import rotated_width
-from qcompile.kernels.fusion import Epilogue, Layer, Norm
+from qcompile.kernels.fusion import NO_NORM, Epilogue, Layer, Norm, biases_of
 from qcompile.kernels.launch import Card, Launch, constants
 from qcompile.kernels.rotation import rotate_kernel
 from qcompile.kernels.tiles import power_of_two
@@ -84,7 +84,7 @@ def _launch(
     biases: tuple[Tensor | None, ...] | None = None, epilogue: Epilogue = Epilogue(), scale: float = 1.0,  # noqa: B008
     transposed: bool = False, chained: bool = True,
 ) -> Launch:  # fmt: skip
-    kind, eps, gain, shift, plus_one = norm or (None, 0.0, None, None, False)
+    kind, eps, gain, shift, plus_one = norm or NO_NORM
     shapes = tuple((xs[i].shape[1], y.shape[1], len(factors[i]) if factors else 1) for i, y in enumerate(ys))
     job = RotationJob(chained and card.chains, transposed, len(xs) // len(ys), epilogue.activation, kind, plus_one)
     M = len(xs[0])
@@ -104,8 +104,7 @@ def rotate_outputs_launch(
 ) -> Launch:
     """With a gate, `layers` is the activated one and then the other."""
     factors, row_scales = ([layer.part(name) for layer in layers] for name in ("output_rotation", "row_scale"))
-    biases = None if layers[0].bias is None else tuple(layer.bias for layer in layers)
-    return _launch(card, ys, xs, factors, row_scales=tuple(row_scales), biases=biases, epilogue=epilogue)
+    return _launch(card, ys, xs, factors, row_scales=tuple(row_scales), biases=biases_of(layers), epilogue=epilogue)
 
 
 def rotate_launch(card: Card, y: Tensor, x: Tensor, factor: Tensor | None, scale: float, transposed: bool) -> Launch:

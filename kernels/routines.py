@@ -50,25 +50,25 @@ def _getter(argument: Any, places: Places) -> Getter | None:
         return lambda tensors: tuple([tensors[place] for place in own])
     if isinstance(getattr(argument, "base", None), Tensor):  # a descriptor for TMA
         place = places[argument.base.data_ptr()]
-        describe = functools.partial(type(argument), **vars(argument) | {"base": None})
-        return lambda tensors: describe(base=tensors[place])
+        kind, fields = type(argument), {name: each for name, each in vars(argument).items() if name != "base"}
+        return lambda tensors: kind(tensors[place], **fields)
     return None
 
 
-class Step(NamedTuple):
+class Repeat(NamedTuple):
     launch: Callable[..., object]
     arguments: list[Any]
     getters: dict[int, Getter]  # of the arguments that change
 
     @staticmethod
-    def of(launch: Callable[..., object], arguments: tuple[Any, ...], places: Places) -> "Step":
+    def of(launch: Callable[..., object], arguments: tuple[Any, ...], places: Places) -> "Repeat":
         getters = {i: getter for i, each in enumerate(arguments) if (getter := _getter(each, places))}
-        return Step(launch, [None if i in getters else each for i, each in enumerate(arguments)], getters)
+        return Repeat(launch, [None if i in getters else each for i, each in enumerate(arguments)], getters)
 
 
 class Routine(NamedTuple):
     allocations: list[tuple[torch.Size, torch.dtype]]
-    steps: list[Step]
+    repeats: list[Repeat]
     results: list[int] | int
 
     @staticmethod
@@ -76,7 +76,7 @@ class Routine(NamedTuple):
         tensors, results = given + watcher.allocated, [result] if isinstance(result, Tensor) else result
         places = {tensor.data_ptr(): place for place, tensor in enumerate(tensors)}
         try:
-            steps = [Step.of(*launch, places) for launch in watcher.launches]
+            repeats = [Repeat.of(*launch, places) for launch in watcher.launches]
             ends = [places[each.data_ptr()] for each in results]
         except KeyError:  # a piece of some tensor
             return None
@@ -87,13 +87,13 @@ class Routine(NamedTuple):
         if watcher.did_more or len(places) < len(tensors):
             return None
         allocations = [(each.shape, each.dtype) for each in tensors[len(given) :]]
-        return Routine(allocations, steps, ends[0] if isinstance(result, Tensor) else ends)
+        return Routine(allocations, repeats, ends[0] if isinstance(result, Tensor) else ends)
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         device = tensors[0].device
         tensors += [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self.allocations]
         with torch.cuda.device(tensors[0].get_device()):
-            for launch, fixed, getters in self.steps:
+            for launch, fixed, getters in self.repeats:
                 arguments = fixed.copy()
                 for i, getter in getters.items():
                     arguments[i] = getter(tensors)

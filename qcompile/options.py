@@ -33,7 +33,7 @@ def matches(pattern: str, names: Iterable[str]) -> bool:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Request:
     """What the user asked of a weight. `None` leaves the matter to the defaults."""
 
     scheme: str | None = None
@@ -49,9 +49,9 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Options(Choice):
+class Options(Request):
     exclude: tuple[str, ...] = ()
-    overrides: tuple[tuple[str, Choice], ...] = ()
+    overrides: tuple[tuple[str, Request], ...] = ()
     cudagraphs: bool | None = None  # None: for decode steps alone
     saved_as: str | None = None  # a foreign format that must be able to express the codes
     passes: tuple[Callable[..., None], ...] = ()
@@ -72,7 +72,7 @@ class Options(Choice):
         options = Options(**{**given, **parsed})
         if options.saved_as is not None:
             _check_choice("saved_as", options.saved_as, [EXPORTED])
-            for scheme in (choice.scheme for choice in (options, *dict(options.overrides).values())):
+            for scheme in (request.scheme for request in (options, *dict(options.overrides).values())):
                 _check_choice(f"scheme for {EXPORTED}", scheme or DEFAULT_SCHEME, EXPORTED_SCHEMES)
         return options
 
@@ -83,8 +83,8 @@ class Options(Choice):
     def exclusion(self, names: Collection[str]) -> str | None:
         return next((pattern for pattern in self.exclude if matches(pattern, names)), None)
 
-    def override(self, names: Collection[str]) -> Choice | None:
-        return next((choice for pattern, choice in self.overrides if matches(pattern, names)), None)
+    def override(self, names: Collection[str]) -> Request | None:
+        return next((request for pattern, request in self.overrides if matches(pattern, names)), None)
 
     def check_patterns(self, names: Collection[str]) -> None:
         """Refuses a pattern that matches none of a model's parameters."""
@@ -104,7 +104,7 @@ def _sequence(key: str, value: object, kind: Any, noun: str) -> tuple[Any, ...]:
     return tuple(items)
 
 
-def _overrides(value: object) -> tuple[tuple[str, Choice], ...]:
+def _overrides(value: object) -> tuple[tuple[str, Request], ...]:
     value = {} if value is None else value
     if not isinstance(value, Mapping) or not all(
         isinstance(pattern, str) and isinstance(asked, Mapping) for pattern, asked in value.items()
@@ -114,5 +114,5 @@ def _overrides(value: object) -> tuple[tuple[str, Choice], ...]:
         )
     for asked in value.values():
         for key in asked:
-            _check_choice("override option", key, [field.name for field in fields(Choice)])
-    return tuple((pattern, Choice(**asked)) for pattern, asked in value.items())
+            _check_choice("override option", key, [field.name for field in fields(Request)])
+    return tuple((pattern, Request(**asked)) for pattern, asked in value.items())

@@ -1,10 +1,36 @@
 """Text as the inputs of a transformers model."""
 
+import inspect
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+LONGEST_TOKEN = 32  # characters, on average over a text
+
+
+def read_text(path: Path, tokens: int) -> str:
+    """Enough of a file's start for this many tokens."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(LONGEST_TOKEN * tokens)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason})") from error
+    if not text.strip():
+        raise ValueError(f"{path} is empty")
+    return text
+
+
+def first_tokens(windows: Iterable[Tensor], count: int) -> list[Tensor]:
+    taken = []
+    for window in windows:
+        if count <= 0:
+            break
+        taken.append(window[:, :count])
+        count -= window.shape[1]
+    return taken
 
 
 def longest_input(model: Any, tokenizer: Any) -> int:
@@ -35,3 +61,8 @@ def model_inputs(model: Any, ids: Tensor) -> dict[str, Any]:
     else:
         named = {"input_ids": ids}
     return named | ({"use_cache": False} if model.can_generate() else {})
+
+
+def cache_name(model: Any) -> str:
+    """The argument that takes a KV cache, which depends on transformers' version."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

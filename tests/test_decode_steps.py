@@ -8,7 +8,7 @@ import transformers
 
 import qcompile
 from qcompile import ops
-from qcompile.backend import decode_steps
+from qcompile.backend import decode_steps, effects
 from qcompile.testing import tolerance, twin_of
 from support import DEVICE, compiled, relative_error, tiny_llama
 
@@ -49,8 +49,8 @@ def test_a_llama_block_is_five_ops_and_steps_replay_unseen_in_any_thread(capture
     kinds = [node.target for node in program.calls(ops.linear, ops.fused_linear, ops.attention)]
     assert kinds == [ops.fused_linear, ops.attention, *[ops.fused_linear] * 3] * 2 + [ops.fused_linear]
     assert not any(fusion.declined for fusion in program.fusions)
-    assert not decode_steps.needs_host(program)
-    assert not decode_steps.makes_a_cache(program)
+    assert not effects.needs_host(program)
+    assert not effects.makes_a_cache(program)
 
 
 @pytest.mark.parametrize("cache", ["static", "dynamic"])
@@ -64,4 +64,4 @@ def test_model_compile_reaches_transformers_generate_and_is_never_stale(cache, c
         assert relative_error(torch.stack(output.logits, 1), exact) < ALLOWED
         model.lm_head.weight.data.neg_()
     assert bool(captures) == (cache == "static" and DEVICE.type == "cuda")
-    assert decode_steps.makes_a_cache(seen[cache == "dynamic"])
+    assert effects.makes_a_cache(seen[cache == "dynamic"])

@@ -14,7 +14,7 @@ from torch._inductor.compile_fx import compile_fx
 
 import qcompile
 from qcompile.generation import loop
-from qcompile.generation.sampling import Sampler
+from qcompile.generation.sampling import Sampler, best_of
 from qcompile.testing import tolerance, twin_of
 from support import DEVICE, compiled, quantized, relative_error, tiny_llama
 
@@ -255,3 +255,10 @@ def test_calls_hold_on_to_no_memory(model):
 
     sizes = [reserved() for _ in range(12)]
     assert sizes[-1] == sizes[2]
+
+
+@pytest.mark.parametrize("width", [1, 128, 1001])
+def test_the_best_token_is_argmaxs_with_ties_and_nan(width):
+    scores = torch.randint(40, (5, width), device=DEVICE).bfloat16()
+    scores[0], scores[1, width // 2], scores[2, -1] = -torch.inf, torch.nan, 99
+    assert torch.equal(best_of(scores), scores.argmax(-1, keepdim=True))

@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from qcompile import ops, passes
 from qcompile.backend import cpu_graphs, frames, routers
 from qcompile.backend.binder import Binder, Binding, verdict
-from qcompile.backend.decode_steps import Replayer, is_nearly_all_fused, makes_a_cache, written_or_returned
+from qcompile.backend.decode_steps import Replayer
+from qcompile.backend.effects import is_nearly_all_fused, makes_a_cache, written_or_returned
 from qcompile.backend.retrace import retrace
 from qcompile.formats.transforms import input_parts
 from qcompile.options import Options

@@ -25,7 +25,7 @@ GROUP_SIZES = (32, 64, 128, PER_ROW)
 TRIED_ROWS = 64  # of a weight, on which each format's error is measured
 
 
-class Choice(NamedTuple):
+class Candidate(NamedTuple):
     """For all the weights that read one input."""
 
     recipes: dict[Recipe, Recipe]  # what each becomes
@@ -36,8 +36,8 @@ def _matrix(recipe: Recipe, like_weight: Tensor) -> Tensor:
     return (like_weight.mT if recipe.transposed else like_weight).detach().flatten(0, -2)
 
 
-def _choices(program: Program) -> Iterator[list[Choice]]:
-    """For each group of weights. One that an override names has a single choice."""
+def _candidates(program: Program) -> Iterator[list[Candidate]]:
+    """For each group of weights. One that an override names has a single candidate."""
     groups: defaultdict[object, dict[Recipe, None]] = defaultdict(dict)
     for slot, recipe in program.recipes.items():
         groups[(recipe,) if program.options.override(slot.names) else recipe.source or recipe.weight][recipe] = None
@@ -53,7 +53,7 @@ def _choices(program: Program) -> Iterator[list[Choice]]:
         is_fixed = type(key) is tuple
         ways = [{each: each if is_fixed else coded(each, *coding) for each in recipes} for coding in codings]
         distinct = {tuple(way.values()): way for way in ways}.values()
-        yield [Choice(way, sum(stored_bytes(each.format) for each in way.values())) for way in distinct]
+        yield [Candidate(way, sum(stored_bytes(each.format) for each in way.values())) for way in distinct]
 
 
 def _sensitivities(model: nn.Module, program: Program, samples: list[Call]) -> dict[Weight, Tensor]:
@@ -80,10 +80,10 @@ def _sensitivities(model: nn.Module, program: Program, samples: list[Call]) -> d
     return found
 
 
-def _costs(choices: list[Choice], sensitivities: dict[Weight, Tensor]) -> list[float]:
+def _costs(candidates: list[Candidate], sensitivities: dict[Weight, Tensor]) -> list[float]:
     """A weight that no sample reached is taken to be as sensitive as the middle one."""
     usual = sorted(float(each.sum()) for each in sensitivities.values())[len(sensitivities) // 2]
-    columns = {recipe.columns_key: recipe for choice in choices for recipe in choice.recipes.values()}
+    columns = {recipe.columns_key: recipe for candidate in candidates for recipe in candidate.recipes.values()}
     scales = {key: recipe.columns() for key, recipe in columns.items()}
 
     def cost(recipe: Recipe) -> float:
@@ -94,11 +94,11 @@ def _costs(choices: list[Choice], sensitivities: dict[Weight, Tensor]) -> list[f
         relative = (errors / rows.square().mean(1, keepdim=True)).nan_to_num(0).mean(0)
         return float((relative * sensitivities.get(recipe.weight, usual / fmt.K)).sum())
 
-    return [sum(map(cost, choice.recipes.values())) for choice in choices]
+    return [sum(map(cost, candidate.recipes.values())) for candidate in candidates]
 
 
 def spend(sizes: list[list[int]], costs: list[list[float]], budget: float) -> list[int]:
-    """A choice from each list. From the smallest, it takes the step that saves most for its size, while any fits."""
+    """A candidate from each list. From the smallest, it takes the step that saves most for its size, while any fits."""
     chosen = [min(range(len(each)), key=lambda i: (each[i], own[i])) for each, own in zip(sizes, costs, strict=True)]
     budget -= sum(each[i] for each, i in zip(sizes, chosen, strict=True))
     while steps := [
@@ -115,7 +115,7 @@ def spend(sizes: list[list[int]], costs: list[list[float]], budget: float) -> li
 def check_budget(program: Program, bits: float) -> float:
     """Gives the budget in bytes, or refuses one that cannot be met."""
     count = sum(math.prod(recipe.format.shape) for recipe in set(program.recipes.values()))
-    least = sum(min(choice.size for choice in choices) for choices in _choices(program))
+    least = sum(min(candidate.size for candidate in candidates) for candidates in _candidates(program))
     if least > bits * count / 8:
         raise ValueError(
             f"bits={bits} cannot be met; the least for this model is {math.ceil(800 * least / count) / 100}"
@@ -129,8 +129,10 @@ def allocate(model: nn.Module, program: Program, budget: float, samples: list[Ca
         check_finite(recipe.weight.tensor, recipe.name)
     if not program.recipes:
         return
-    groups, sensitivities = list(_choices(program)), _sensitivities(model, program, samples)
-    costs = [_costs(choices, sensitivities) for choices in progress(groups, "trying formats", "layer")]
-    chosen = spend([[choice.size for choice in choices] for choices in groups], costs, budget)
-    changes = {old: new for choices, i in zip(groups, chosen, strict=True) for old, new in choices[i].recipes.items()}
+    groups, sensitivities = list(_candidates(program)), _sensitivities(model, program, samples)
+    costs = [_costs(candidates, sensitivities) for candidates in progress(groups, "trying formats", "layer")]
+    chosen = spend([[candidate.size for candidate in candidates] for candidates in groups], costs, budget)
+    changes = {
+        old: new for candidates, i in zip(groups, chosen, strict=True) for old, new in candidates[i].recipes.items()
+    }
     program.recipes.update({slot: changes[recipe] for slot, recipe in program.recipes.items()})

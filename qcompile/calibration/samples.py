@@ -1,6 +1,5 @@
 """The `calibration` argument as calls of the model."""
 
-import inspect
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -41,7 +40,7 @@ def own_texts(model: Any, count: int, length: int) -> list[Call]:
     if config.bos_token_id is not None and config.bos_token_id < config.vocab_size:
         ids[::2] = config.bos_token_id
     ids, cache = ids.to(model.device), None
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by version
+    name = texts.cache_name(model)
     with leaving_no_trace(model), torch.compiler.set_stance("force_eager"):
         model.eval()
         for _ in progress(range(length - 1), "writing calibration text", "token"):

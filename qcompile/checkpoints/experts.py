@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qcompile.checkpoints.files import CheckpointError, Entry, Tensors, blaming
-from qcompile.checkpoints.readers.layer import Layer
+from qcompile.checkpoints.readers.layer import StoredLayer
 from qcompile.formats import stacks, transforms
 from qcompile.formats.format import Grid
 from qcompile.formats.packed import PackedWeight
@@ -35,7 +35,9 @@ def join_floats(tensors: Tensors, name: str, pieces: Pieces) -> None:
     tensors[name] = Entry(entries[0][0].file, name, read)
 
 
-def read_stack(whole: Layer, pieces: Pieces, read: Callable[[Layer], PackedWeight | None]) -> PackedWeight | None:
+def read_stack(
+    whole: StoredLayer, pieces: Pieces, read: Callable[[StoredLayer], PackedWeight | None]
+) -> PackedWeight | None:
     """None if its first piece is not quantized. `whole` has the sizes of one expert's matrix."""
     layers = [[replace(whole, prefix=prefix, N=whole.N // len(expert)) for prefix in expert] for expert in pieces]
     if (first := read(layers[0][0])) is None:
@@ -43,7 +45,7 @@ def read_stack(whole: Layer, pieces: Pieces, read: Callable[[Layer], PackedWeigh
     if transforms.specs(first.format):
         raise CheckpointError(f"{layers[0][0].where('*')}: experts with act-order or rotations are not read")
 
-    def alike(layer: Layer) -> PackedWeight:
+    def alike(layer: StoredLayer) -> PackedWeight:
         if (packed := read(layer)) is None or packed.format != first.format:
             raise layer.fault("*", f"it is not {first.format.label}, as the stack's first linear is")
         return packed

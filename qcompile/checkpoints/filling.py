@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from qcompile.checkpoints import experts, native, skeleton
 from qcompile.checkpoints.files import CheckpointError, Entry, blaming
 from qcompile.checkpoints.readers import read_layer
-from qcompile.checkpoints.readers.layer import Layer, Settings
-from qcompile.checkpoints.sources import Source
+from qcompile.checkpoints.readers.layer import Settings, StoredLayer
+from qcompile.checkpoints.sources import Checkpoint
 from qcompile.formats.format import FLOAT_DTYPES, dtype_name
 from qcompile.formats.packed import PackedWeight
 from qcompile.plan.inventory import Inventory, Slot, Weight
@@ -25,7 +25,7 @@ OLD_BUFFERS = (r"\.(attn\.bias|masked_bias|inv_freq|position_ids)$",)  # which t
 STORED_AS_FLOATS = "the checkpoint stores it as floats"
 
 
-def _ignore_zero_bias(layer: Layer) -> None:
+def _ignore_zero_bias(layer: StoredLayer) -> None:
     """auto-gptq writes one for every layer."""
     if "bias" in layer and not layer.peek("bias").any():
         layer.ignore("bias")
@@ -35,7 +35,7 @@ def _ignore_zero_bias(layer: Layer) -> None:
 class Filling:
     model: nn.Module
     inventory: Inventory
-    source: Source
+    source: Checkpoint
     device_of: Callable[[Tensor], torch.device]
     dtype: torch.dtype | None  # for every float tensor; None leaves each as the model has it
     as_saved: bool  # or else as our own file has it
@@ -85,11 +85,13 @@ class Filling:
         return {slot: name if name and is_own(name) else first for slot, name in names.items()}
 
     def _foreign_stack(self, name: str, like: Tensor, settings: Settings) -> QuantizedWeight | None:
-        def read(layer: Layer) -> PackedWeight | None:
+        def read(layer: StoredLayer) -> PackedWeight | None:
             _ignore_zero_bias(layer)
             return read_layer(layer, settings)
 
-        whole = Layer(self.source.tensors, "", like.shape[1], like.shape[2], self.device_of(like), taken=self.taken)
+        whole = StoredLayer(
+            self.source.tensors, "", like.shape[1], like.shape[2], self.device_of(like), taken=self.taken
+        )
         if (packed := experts.read_stack(whole, self.source.pieces[name], read)) is None:
             experts.join_floats(self.source.tensors, name, self.source.pieces[name])
             return None
@@ -103,7 +105,7 @@ class Filling:
         transposed, prefix = hasattr(slot.module, "nf"), slot.names[0].removesuffix("weight")  # transformers' Conv1D
         N, K = like.shape[::-1] if transposed else like.shape
         parent = self.model.get_submodule(prefix[:-1].rpartition(".")[0])
-        layer = Layer(self.source.tensors, prefix, N, K, self.device_of(like), slot.module, parent, self.taken)
+        layer = StoredLayer(self.source.tensors, prefix, N, K, self.device_of(like), slot.module, parent, self.taken)
         if (packed := read_layer(layer, self.source.settings)) is None:
             return None
         if getattr(slot.module, "bias", None) is None:
@@ -113,7 +115,7 @@ class Filling:
     def _stored(self, name: str, like: Tensor) -> Tensor:
         if name not in self.source.manifest.get("weights", {}):
             return self.plain(name, like)
-        layer = Layer(self.source.tensors, name, 0, 0, self.device_of(like), taken=self.taken)
+        layer = StoredLayer(self.source.tensors, name, 0, 0, self.device_of(like), taken=self.taken)
         dtype = None if self.as_saved else self.dtype or like.dtype
         return native.read_weight(layer, self.source.manifest["weights"][name], list(like.shape), dtype)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qcompile.checkpoints.files import blaming
-from qcompile.checkpoints.readers.layer import Layer
+from qcompile.checkpoints.readers.layer import StoredLayer
 from qcompile.formats.bits import unpack_bits
 from qcompile.formats.format import FLOAT_DTYPES, Format, dtype_name
 from qcompile.formats.packed import PackedWeight, part_specs
@@ -81,7 +81,7 @@ def _format(given: Mapping[str, Any]) -> Format:
     return replace(fmt, layout="canonical")
 
 
-def _check_values(layer: Layer, packed: PackedWeight) -> None:
+def _check_values(layer: StoredLayer, packed: PackedWeight) -> None:
     """What kernels take on trust."""
     fmt, parts = packed.format, packed.parts
     if "permutation" in parts and not torch.equal(
@@ -100,7 +100,7 @@ def _check_values(layer: Layer, packed: PackedWeight) -> None:
 
 
 def read_weight(
-    layer: Layer, entry: Mapping[str, Any], wanted: list[int], dtype: torch.dtype | None
+    layer: StoredLayer, entry: Mapping[str, Any], wanted: list[int], dtype: torch.dtype | None
 ) -> QuantizedWeight:
     """The layer's prefix is the weight's whole name. `wanted` is the parameter's shape."""
     with blaming(layer.where("")):

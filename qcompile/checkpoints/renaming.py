@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from qcompile.checkpoints.files import CheckpointError
-from qcompile.checkpoints.sources import Source
+from qcompile.checkpoints.sources import Checkpoint
 
 STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 EXPERT = re.compile(r"(?P<prefix>.*\.(?P<index>\d+)\.\w+\.)\w")
@@ -22,7 +22,7 @@ def _in_model(name: str, modules: set[str], base: str) -> str:
     return name if depth(name) >= 2 else max(spellings, key=lambda each: depth(each) - (each == spellings[2]))
 
 
-def rename(model: Any, source: Source) -> bool:
+def rename(model: Any, source: Checkpoint) -> bool:
     """Also finds the pieces of stacks. Says whether transformers would merge or split tensors in some other way."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, rename_source_key

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from qcompile.checkpoints.files import CheckpointError, blaming
-from qcompile.checkpoints.sources import Source
+from qcompile.checkpoints.sources import Checkpoint
 from qcompile.formats.format import FLOAT_DTYPES
 
 LARGEST_BUFFER = 2**30  # elements, of one that is computed and not read
@@ -43,7 +43,7 @@ def _check_depth(config: object, most: int) -> None:
             raise ValueError(f"{key} is {each}, which is more than its tensors can fill")
 
 
-def build(source: Source, dtype: torch.dtype | None) -> Any:
+def build(source: Checkpoint, dtype: torch.dtype | None) -> Any:
     """On the meta device. No code from the checkpoint is run, and none that it names is fetched."""
     import transformers  # an extra
 

@@ -14,7 +14,7 @@ from qcompile.checkpoints.readers.layer import Settings
 
 
 @dataclass
-class Source:
+class Checkpoint:
     name: str
     tensors: Tensors
     folder: Folder | None = None
@@ -47,13 +47,13 @@ def stated_settings(folder: Folder, config: dict[str, Any]) -> dict[str, Any] | 
     return None
 
 
-def _open_folder(folder: Folder, given: Settings) -> Source:
+def _open_folder(folder: Folder, given: Settings) -> Checkpoint:
     config = folder.json("config.json")
     with blaming(f"{folder.name}, config.json"):
         settings, named = (stated_settings(folder, config) or {}) | dict(given), config.get("transformers_weights")
         if settings.get("quant_method") != native.METHOD:
             checked = checked_settings(settings) if settings else None
-            return Source(folder.name, folder_tensors(folder, named), folder, checked)
+            return Checkpoint(folder.name, folder_tensors(folder, named), folder, checked)
         native.check_version(settings)
         commit.finish(Path(folder.name), config)
         tensors, index = (
@@ -62,7 +62,7 @@ def _open_folder(folder: Folder, given: Settings) -> Source:
         )
     with blaming(index):
         manifest = read_json(index)["qcompile"]
-        return Source(
+        return Checkpoint(
             folder.name,
             tensors,
             folder,
@@ -71,12 +71,12 @@ def _open_folder(folder: Folder, given: Settings) -> Source:
         )
 
 
-def open_source(given: str | PathLike[str] | Mapping[str, Any], format: str | Settings | None) -> Source:
+def open_source(given: str | PathLike[str] | Mapping[str, Any], format: str | Settings | None) -> Checkpoint:
     """`format` adds to what a directory's config says, and wins over it."""
     if isinstance(given, Mapping) or Path(given).is_file():
         with blaming("format"):
             settings = None if format is None else checked_settings(format)
         if isinstance(given, Mapping):
-            return Source("the state dict", given_tensors(given), None, settings)
-        return Source(fspath(given), file_tensors(Path(given)), None, settings)
+            return Checkpoint("the state dict", given_tensors(given), None, settings)
+        return Checkpoint(fspath(given), file_tensors(Path(given)), None, settings)
     return _open_folder(Folder.of(given), {"quant_method": format} if isinstance(format, str) else format or {})

@@ -21,7 +21,8 @@ def stream(filling: Filling, example: object, options: Options) -> None:
     for weight in filling.inventory.values():
         names |= filling.stored_names(weight)
         for slot in weight.slots:
-            filling.checked(filling.source.tensors[names[slot]], weight.tensor)
+            if names[slot] not in filling.source.pieces:  # A stack is checked when it is joined.
+                filling.checked(filling.source.tensors[names[slot]], weight.tensor)
     filling.read_buffers()
     device = filling.device_of(next(filling.model.parameters()))
     with planning.without_values(filling.model, device, names, filling.dtype, filling.buffers):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import qcompile
-from qcompile.cli import models
+from qcompile.cli import flags, models
 from qcompile.options import DEFAULT_SCHEME
 
 
@@ -30,16 +30,16 @@ def _picture(text: str) -> Path:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    models.add_arguments(parser)
-    parser.add_argument("--batch", type=models.positive, default=1, help="sequences at once; default: 1")
-    parser.add_argument("--prompt", type=models.positive, default=128, help="tokens in each; default: 128")
-    parser.add_argument("--steps", type=models.positive, default=64, help="of decoding, to time; default: 64")
+    flags.add_model(parser)
+    parser.add_argument("--batch", type=flags.positive, default=1, help="sequences at once; default: 1")
+    parser.add_argument("--prompt", type=flags.positive, default=128, help="tokens in each; default: 128")
+    parser.add_argument("--steps", type=flags.positive, default=64, help="of decoding, to time; default: 64")
     parser.add_argument("--json", type=_file, metavar="PATH", help="also write the figures there")
     parser.add_argument("--chart", type=_picture, metavar="PATH", help="also draw them, as .svg, .png or .pdf")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options, device = models.options(arguments), arguments.device
+    options, device = flags.options(arguments), arguments.device
     models.import_transformers()
     from qcompile.bench import measuring, peers, showing
 
@@ -54,14 +54,14 @@ def run(arguments: argparse.Namespace) -> None:
         if needed > (longest := getattr(config, "max_position_embeddings", None) or needed):
             raise ValueError(f"this takes {needed} positions, and {arguments.model} has {longest}")
         prompt = torch.randint(config.vocab_size, (arguments.batch, arguments.prompt), device=device)
-        models.progress(f"compiling and timing {name}")
+        models.announce(f"compiling and timing {name}")
         try:
             quantize(model)
             results[name] = measuring.measure(model, prompt, arguments.steps)
         except Exception as error:
             if name in contenders:
                 raise
-            models.progress(f"{name} is left out, since it failed: {str(error).strip().partition(chr(10))[0]}")
+            models.announce(f"{name} is left out, since it failed: {str(error).strip().partition(chr(10))[0]}")
         del model
         gc.collect()
     machine = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"

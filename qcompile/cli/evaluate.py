@@ -9,32 +9,32 @@ from torch import Tensor
 
 import qcompile
 from qcompile import evaluation, texts
-from qcompile.cli import models
+from qcompile.cli import flags, models
 from qcompile.plan.report import average_bits
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    models.add_arguments(parser)
-    models.add_quantize_arguments(parser)
+    flags.add_model(parser)
+    flags.add_whole_model(parser)
     parser.add_argument("text", type=Path, help="a UTF-8 file; for an encoder, each line is a passage")
-    parser.add_argument("--tokens", type=models.positive, default=8192, help="scored from its start; default: 8192")
-    parser.add_argument("--window", type=models.positive, default=1024, help="tokens read at a time; default: 1024")
+    parser.add_argument("--tokens", type=flags.positive, default=8192, help="scored from its start; default: 8192")
+    parser.add_argument("--window", type=flags.positive, default=1024, help="tokens read at a time; default: 1024")
 
 
 def scored_windows(model: Any, tokenizer: Any, text: str, window: int, tokens: int) -> list[Tensor]:
     parts = [text] if model.can_generate() else dict.fromkeys(line.strip() for line in text.splitlines())
-    return models.first_tokens(texts.windows(model, tokenizer, parts, window), tokens)
+    return texts.first_tokens(texts.windows(model, tokenizer, parts, window), tokens)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options, text = models.options(arguments), models.read_text(arguments.text, arguments.tokens)
+    options, text = flags.options(arguments), texts.read_text(arguments.text, arguments.tokens)
     floats = models.load_text_model(arguments.model, arguments.device)
     tokenizer = models.load_tokenizer(arguments.model)
     windows = scored_windows(floats, tokenizer, text, arguments.window, arguments.tokens)
     model = copy.deepcopy(floats, {id(parameter): parameter for parameter in floats.parameters()})
-    models.progress("quantizing")
-    qcompile.quantize(model, **options, **models.quantize_arguments(arguments, floats, tokenizer))
-    models.progress("scoring")
+    models.announce("quantizing")
+    qcompile.quantize(model, **options, **flags.whole_model(arguments, floats, tokenizer))
+    models.announce("scoring")
     lines = {"bits a weight": f"{average_bits(model):.3f}", "tokens": str(sum(each.numel() for each in windows))}
     if floats.can_generate():
         scores = evaluation.language_scores(floats, model, windows)

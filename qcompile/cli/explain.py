@@ -3,16 +3,16 @@
 import argparse
 
 import qcompile
-from qcompile.cli import models
+from qcompile.cli import flags, models
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    models.add_arguments(parser)
+    flags.add_model(parser)
     parser.add_argument("--html", metavar="PATH", help="also write the report, with charts and the graph, as a page")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options = models.options(arguments)
+    options = flags.options(arguments)
     name = arguments.model
     model = (
         qcompile.load(name, device=arguments.device) if models.is_saved_quantized(name) else models.load_floats(name)

@@ -5,15 +5,15 @@ import time
 from typing import Any
 
 import qcompile
-from qcompile.cli import models
+from qcompile.cli import flags, models
 from qcompile.plan.report import held_bytes, megabytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    models.add_arguments(parser)
-    models.add_quantize_arguments(parser)
+    flags.add_model(parser)
+    flags.add_whole_model(parser)
     parser.add_argument("prompt", nargs="?", default="What is the capital of France, and what is it known for?")
-    parser.add_argument("--max-new-tokens", type=models.positive, default=128, help="default: 128")
+    parser.add_argument("--max-new-tokens", type=flags.positive, default=128, help="default: 128")
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     inputs = _encode(tokenizer, arguments.prompt).to(arguments.device)
     if not inputs.input_ids.numel():
         raise ValueError("the prompt is empty")
-    models.progress("compiling")
+    models.announce("compiling")
     qcompile.generate(model, **inputs, max_new_tokens=2)
     start = time.perf_counter()
     output = answer(model, tokenizer, inputs, arguments.max_new_tokens)

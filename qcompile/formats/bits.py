@@ -16,7 +16,7 @@ def round_up(size: int, step: int) -> int:
     return ceil_div(size, step) * step
 
 
-def pad_to(matrix: Tensor, rows: int, columns: int, value: int = 0) -> Tensor:
+def pad_to(matrix: Tensor, rows: int, columns: int, value: float = 0) -> Tensor:
     """The matrix with zeros or a `value` below and to the right; the matrix itself if it has that size."""
     extra = (0, columns - matrix.shape[1], 0, rows - matrix.shape[0])
     return F.pad(matrix, extra, value=value) if any(extra) else matrix

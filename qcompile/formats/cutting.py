@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from qcompile.formats.format import GROUP_MULTIPLE, PER_ROW, Format
-from qcompile.formats.packed import Affine, PackedWeight, resident_layout
+from qcompile.formats.packed import PackedWeight, Unpacked, resident_layout
 
 
 def cut_fault(fmt: Format, axis: int, count: int) -> str | None:
@@ -28,7 +28,7 @@ def cut(weight: PackedWeight, axis: int, index: int, count: int, device: torch.d
         first_row, columns = 0, own
     groups = ((columns.start or 0) + torch.arange(fmt.groups) * fmt.group_width) // whole.group_width
 
-    def affine(rows: slice) -> Affine:
+    def affine(rows: slice) -> Unpacked:
         codes, scale, zero_point = weight.affine(slice(first_row + rows.start, first_row + rows.stop))
         return codes[:, columns], scale[:, groups], zero_point[:, groups]
 

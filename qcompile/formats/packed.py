@@ -17,7 +17,7 @@ from qcompile.formats.format import Format, LayoutName, PartSpec, dtype_name
 LAYOUTS: dict[LayoutName, ModuleType] = {"canonical": canonical, "tiled": tiled, "cpu": cpu}
 _FINGERPRINT = "_qcompile_fingerprint"
 
-Affine = tuple[Tensor, Tensor, Tensor]  # unpacked uint8 codes [rows, K], scale and zero point [rows, groups]
+Unpacked = tuple[Tensor, Tensor, Tensor]  # uint8 codes [rows, K], scale and zero point [rows, groups]
 
 
 def resident_layout(device: torch.device) -> LayoutName:
@@ -111,7 +111,9 @@ class PackedWeight:
         return PackedWeight(fmt, dict(zip(part_specs(fmt), tensors, strict=True)))
 
     @staticmethod
-    def build(fmt: Format, device: torch.device, affine: Callable[[slice], Affine], **extra: Tensor) -> "PackedWeight":
+    def build(
+        fmt: Format, device: torch.device, affine: Callable[[slice], Unpacked], **extra: Tensor
+    ) -> "PackedWeight":
         """Packs what `affine` gives for each run of the core's rows. `extra` has the parts that no layout arranges."""
         layout = LAYOUTS[fmt.layout]
         specs = layout.specs(fmt.core)
@@ -158,7 +160,7 @@ class PackedWeight:
             torch.cuda.current_stream(self.device).synchronize()
         return self
 
-    def affine(self, rows: slice | Tensor) -> Affine:
+    def affine(self, rows: slice | Tensor) -> Unpacked:
         if isinstance(rows, slice):
             rows = torch.arange(*rows.indices(self.format.core.N), device=self.device)
         return LAYOUTS[self.format.layout].unpack(self.format.core, self.parts, rows)

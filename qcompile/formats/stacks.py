@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qcompile.formats.format import Format
-from qcompile.formats.packed import Affine, PackedWeight, part_specs
+from qcompile.formats.packed import PackedWeight, Unpacked, part_specs
 
 
 class Choice(NamedTuple):
@@ -47,7 +47,7 @@ def joined(fmt: Format, device: torch.device, matrices: Iterable[list[PackedWeig
             torch.cat(each)[None] for each in zip(*(weight.affine(slice(None)) for weight in weights), strict=True)
         ]
 
-        def affine(rows: slice) -> Affine:
+        def affine(rows: slice) -> Unpacked:
             codes, scale, zero_point = (core_rows(each, one, rows) for each in whole)
             return codes, scale, zero_point
 

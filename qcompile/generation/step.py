@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qcompile.backend import frames
-from qcompile.backend.decode_steps import needs_host
+from qcompile.backend.effects import needs_host
 from qcompile.backend.entry import backend
 from qcompile.generation.cache import StepCache
 from qcompile.options import Options

@@ -1,6 +1,5 @@
 """A causal language model as a function of flat tensors, under the names that ONNX runtimes expect."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ import transformers
 from torch import Tensor, nn
 from torch.export import Dim
 
+from qcompile import texts
 from qcompile.backend.capture import Call
 
 
@@ -17,7 +17,7 @@ class WithCache(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        self.cache_name = texts.cache_name(model)
 
     def _call(self, cache: Any, **inputs: Tensor) -> list[Tensor]:
         logits = self.model(**inputs, use_cache=True, **{self.cache_name: cache}).logits

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qcompile.formats.format import FLOAT_DTYPES, PER_ROW, PER_ROW_SCHEMES, PLAIN_BYTES, RESIDUALS, Format, dtype_name
 from qcompile.formats.packed import resident_layout
-from qcompile.options import DEFAULT_SCHEME, Choice, Options, matches
+from qcompile.options import DEFAULT_SCHEME, Options, Request, matches
 from qcompile.plan.inventory import Slot, Weight
 from qcompile.plan.program import Program, Recipe, aten
 from qcompile.plan.uses import Use, find_uses, is_declared_table
@@ -74,7 +74,7 @@ def _decide(weight: Weight, slot: Slot, uses: list[Use], options: Options) -> Re
         return f"servers of {options.saved_as} take only the inner nn.Linear layers"
     default = TABLE_SCHEME if roles & {"table", "head"} else options.scheme or DEFAULT_SCHEME
     default = FOR_STACKS.get(default, default) if stack else default
-    asked = Choice(override.scheme or default, override.group_size) if override else Choice(default)
+    asked = Request(override.scheme or default, override.group_size) if override else Request(default)
     scheme, group_size = asked.scheme or default, asked.group_size or options.group_size or default_group_size(K)
     per_row = group_size > K or scheme in PER_ROW_SCHEMES or (options.saved_as and K % group_size)
     fmt = Format.of(scheme, N, K, PER_ROW if per_row else group_size, resident_layout(tensor.device))

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from qcompile.plan.program import Program, arguments, aten, op_name, value
-from qcompile.plan.views import flips
+from qcompile.plan.views import viewed
 
 MATMULS = (aten.bmm.default, aten.matmul.default, aten.mm.default)
 # transformers' own op for where torch's cannot be compiled. It gives zeros after the last group.
@@ -43,16 +43,12 @@ def choice_of(node: Node) -> Any:
 
 
 def stack_view(program: Program, node: Any) -> StackView | None:
-    transposed, selection = False, None
-    while isinstance(node, Node) and node not in program.weights:
-        if (flip := flips(node)) is not None:
-            transposed ^= flip
-        elif selection is None and choice_of(node) is not None and value(node.args[0]).ndim == 3:  # type: ignore[arg-type]
-            selection = node
-        else:
-            return None
-        node = node.args[0]
-    return StackView(node, transposed, selection) if isinstance(node, Node) and value(node).ndim == 3 else None
+    (source, transposed), selection = viewed(node), None
+    if isinstance(source, Node) and choice_of(source) is not None:
+        whole = viewed(source.args[0])
+        source, transposed, selection = whole.source, transposed != whole.transposed, source
+    is_stack = isinstance(source, Node) and source in program.weights and value(source).ndim == 3
+    return StackView(source, transposed, selection) if is_stack else None
 
 
 def stack_product(program: Program, node: Node) -> StackProduct | None:

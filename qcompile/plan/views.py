@@ -1,6 +1,6 @@
 """Which parameter a node is, but for transposes, copies and casts."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx import Node
@@ -16,7 +16,7 @@ _SWAPS = {aten.transpose, aten.swapaxes, aten.swapdims}
 
 
 class View(NamedTuple):
-    source: Node  # the parameter's own node
+    source: Node
     transposed: bool
 
 
@@ -42,12 +42,16 @@ def flips(node: Node) -> bool | None:
     return True if op in _FLIPS and (op is not aten.numpy_T or before.ndim == 2) else None
 
 
+def viewed(node: Any) -> View:
+    """What a node shows, whether or not that is a parameter."""
+    transposed = False
+    while isinstance(node, Node) and (flip := flips(node)) is not None:
+        node, transposed = node.args[0], transposed != flip
+    return View(node, transposed)
+
+
 def weight_view(program: Program, node: object) -> View | None:
     """For a parameter that is one matrix."""
-    transposed = False
-    while isinstance(node, Node) and node not in program.weights:
-        flip = flips(node)
-        if flip is None:
-            return None
-        node, transposed = node.args[0], transposed != flip
-    return View(node, transposed) if isinstance(node, Node) and program.weights[node].tensor.ndim == 2 else None
+    view = viewed(node)
+    weight = program.weights.get(view.source) if isinstance(view.source, Node) else None
+    return view if weight and weight.tensor.ndim == 2 else None

@@ -6,7 +6,7 @@ from torch import Tensor
 from qcompile.formats import inputs
 from qcompile.formats.bits import pad_to
 from qcompile.formats.format import PER_ROW, Format
-from qcompile.formats.packed import Affine
+from qcompile.formats.packed import Unpacked
 
 # The shares of a group's range that its grid may span, by the bits of a code. Eight bits gain nothing from a search.
 SPANS = {4: (1.0, 1.08, 1.04, 0.96, 0.92, 0.88, 0.82), 3: (1.0, 1.06, 0.94, 0.88, 0.82, 0.76, 0.68)}
@@ -37,7 +37,7 @@ def row_units(peaks: Tensor) -> Tensor:
     return torch.ldexp((16 * fraction).ceil() / 16, exponent)
 
 
-def round_bytes(rows: Tensor, fmt: Format, peak: Tensor | None) -> Affine:
+def round_bytes(rows: Tensor, fmt: Format, peak: Tensor | None) -> Unpacked:
     assert fmt.input_dtype is not None
     codes, scale = inputs.round_rows(rows, fmt.input_dtype, peak)
     zero_point = rows.new_full((len(rows), 1), 0 if fmt.grid == "e4m3" else 128, dtype=torch.uint8)
@@ -63,7 +63,7 @@ def _search(groups: Tensor, middle: Tensor, importance: Tensor, bits: int) -> tu
     return step, zero_point
 
 
-def round_groups(rows: Tensor, fmt: Format, importance: Tensor | None, unit: Tensor | None = None) -> Affine:
+def round_groups(rows: Tensor, fmt: Format, importance: Tensor | None, unit: Tensor | None = None) -> Unpacked:
     top, tiny = 2**fmt.bits - 1, 2.0**-24 if fmt.scale_dtype == torch.float16 else torch.finfo(torch.bfloat16).tiny
     groups = grouped(rows, fmt)
     low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)

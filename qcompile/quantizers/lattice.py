@@ -14,7 +14,7 @@ from torch import Tensor
 from qcompile.formats.bits import unpack_bits
 from qcompile.formats.families.lattice import LONGEST, SIGN_BITS, magnitudes, points
 from qcompile.formats.format import Format
-from qcompile.formats.packed import Affine
+from qcompile.formats.packed import Unpacked
 from qcompile.quantizers import affine
 
 SCALES = {2: 0.965, 3: 1.02, 4: 1.08}  # by bits: the least error on a unit Gaussian
@@ -83,7 +83,7 @@ class Quantizer(affine.Quantizer):
     run = width = 8
 
     @staticmethod
-    def fit(rows: Tensor, fmt: Format, importance: Tensor | None, unit: Tensor | None = None) -> Affine:
+    def fit(rows: Tensor, fmt: Format, importance: Tensor | None, unit: Tensor | None = None) -> Unpacked:
         rows = rows.float()
         peak = affine.row_peaks(rows)[:, None]
         scale = ((rows / peak).square().mean(1, keepdim=True).sqrt() * peak).nan_to_num(0) * SCALES[fmt.bits]

@@ -6,7 +6,7 @@ from torch import Tensor
 from qcompile.formats.bits import pad_to, round_up
 from qcompile.formats.families.sparse import DROPPED, KEPT, RUN
 from qcompile.formats.format import Format
-from qcompile.formats.packed import Affine
+from qcompile.formats.packed import Unpacked
 from qcompile.quantizers import affine
 
 
@@ -20,7 +20,7 @@ class Quantizer(affine.Quantizer):
     run = RUN
 
     @staticmethod
-    def fit(rows: Tensor, fmt: Format, importance: Tensor | None, unit: Tensor | None = None) -> Affine:
+    def fit(rows: Tensor, fmt: Format, importance: Tensor | None, unit: Tensor | None = None) -> Unpacked:
         kept = _kept(rows.float().abs() * (1 if importance is None else importance.sqrt()))
         codes, scale, zero_point = affine.round_groups(rows * kept, fmt, importance)
         return codes.where(kept, DROPPED), scale, zero_point

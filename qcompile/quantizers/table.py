@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qcompile.formats.families.table import TABLES
 from qcompile.formats.format import Format
-from qcompile.formats.packed import Affine
+from qcompile.formats.packed import Unpacked
 from qcompile.quantizers import affine
 
 SPANS = (1.0, -1.0, 0.94, -0.94, 0.88, -0.88, 1.06, 0.8)  # of the table, against a group's signed peak
@@ -41,7 +41,7 @@ def _search(groups: Tensor, importance: Tensor, grid: str) -> Tensor:
 
 class Quantizer(affine.Quantizer):
     @staticmethod
-    def fit(rows: Tensor, fmt: Format, importance: Tensor | None, unit: Tensor | None = None) -> Affine:
+    def fit(rows: Tensor, fmt: Format, importance: Tensor | None, unit: Tensor | None = None) -> Unpacked:
         groups = affine.grouped(rows, fmt)
         weights = affine.grouped(rows.new_ones(1, fmt.K) if importance is None else importance[None], fmt)
         low, high = groups.aminmax(dim=-1, keepdim=True)

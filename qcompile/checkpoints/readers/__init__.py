@@ -20,7 +20,7 @@ from qcompile.checkpoints.readers import (
     quip,
     switchback,
 )
-from qcompile.checkpoints.readers.layer import Layer, Settings
+from qcompile.checkpoints.readers.layer import Settings, StoredLayer
 from qcompile.formats.packed import PackedWeight
 from qcompile.options import suggestion
 from qcompile.weight import QuantizedWeight
@@ -51,7 +51,7 @@ def checked_settings(format: str | Settings) -> dict[str, Any]:
     return settings
 
 
-def read_layer(layer: Layer, settings: Settings) -> PackedWeight | None:
+def read_layer(layer: StoredLayer, settings: Settings) -> PackedWeight | None:
     try:
         return READERS[settings["quant_method"]].read(layer, settings)
     except Exception:  # Finding the layer's file takes a search, so it waits until it is needed.
@@ -66,7 +66,7 @@ def weight_from_tensors(
     """The checked weight `[outputs, inputs]` that one layer's tensors stand for. Their names have no prefix."""
     with blaming("format"):
         settings = checked_settings(format)
-    layer = Layer(given_tensors(tensors), "", *shape, torch.empty(0, device=device).device)
+    layer = StoredLayer(given_tensors(tensors), "", *shape, torch.empty(0, device=device).device)
     with torch.inference_mode(False):
         if (packed := read_layer(layer, settings)) is None:
             raise ValueError(f"{', '.join(tensors)} are not a layer's tensors in {settings['quant_method']}")

@@ -6,7 +6,7 @@
 import torch
 from torch import Tensor
 
-from qcompile.checkpoints.readers.layer import Layer, Settings, fields, require, words_for
+from qcompile.checkpoints.readers.layer import Settings, StoredLayer, fields, require, words_for
 from qcompile.formats.packed import PackedWeight
 
 
@@ -23,7 +23,7 @@ def _rows(words: Tensor, rows: slice) -> Tensor:
     return nibbles.permute(1, 3, 2, 0).flatten(0, 2)[: rows.stop - rows.start]
 
 
-def read(layer: Layer, settings: Settings) -> PackedWeight | None:
+def read(layer: StoredLayer, settings: Settings) -> PackedWeight | None:
     if "qweight" not in layer:
         return None
     group_size = settings.get("q_group_size") or settings["group_size"]

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from qcompile.checkpoints.readers.layer import Layer, Settings, offset_binary
+from qcompile.checkpoints.readers.layer import Settings, StoredLayer, offset_binary
 from qcompile.formats.bits import ceil_div, unpack_bits
 from qcompile.formats.families.table import TABLES
 from qcompile.formats.format import FLOAT_DTYPES, PER_ROW
@@ -23,7 +23,7 @@ def check(settings: Settings) -> None:
     """Each layer says all that there is to know of it."""
 
 
-def _absmax(layer: Layer, state: Settings, blocks: int) -> Tensor:
+def _absmax(layer: StoredLayer, state: Settings, blocks: int) -> Tensor:
     if "nested_blocksize" not in state:
         return layer.floats("weight.absmax", (blocks,)).float()
     codes, size = layer.take("weight.absmax", [torch.uint8], (blocks,)), state["nested_blocksize"]
@@ -33,7 +33,7 @@ def _absmax(layer: Layer, state: Settings, blocks: int) -> Tensor:
     return layer.floats("weight.nested_quant_map", (256,))[codes.long()] * outer + state["nested_offset"]
 
 
-def _read_4_bits(layer: Layer, grid: str) -> PackedWeight:
+def _read_4_bits(layer: StoredLayer, grid: str) -> PackedWeight:
     N, K, stored = layer.N, layer.K, layer.peek("weight")
     text = layer.take(STATE + grid, [torch.uint8], (min(layer.peek(STATE + grid).numel(), 4096),))
     state = json.loads(bytes(text.tolist()))
@@ -54,7 +54,7 @@ def _read_4_bits(layer: Layer, grid: str) -> PackedWeight:
     )
 
 
-def read(layer: Layer, settings: Settings) -> PackedWeight | None:
+def read(layer: StoredLayer, settings: Settings) -> PackedWeight | None:
     for grid in ("nf4", "fp4"):
         if STATE + grid in layer:
             return _read_4_bits(layer, grid)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qcompile.checkpoints.readers.block_fp8 import read_blocks
-from qcompile.checkpoints.readers.layer import Layer, Settings, fields, offset_binary, require, words_for
+from qcompile.checkpoints.readers.layer import Settings, StoredLayer, fields, offset_binary, require, words_for
 from qcompile.formats.bits import ceil_div, unpack_bits
 from qcompile.formats.format import PER_ROW
 from qcompile.formats.packed import PackedWeight
@@ -28,7 +28,7 @@ def check(settings: Settings) -> None:
             raise ValueError("output_activations are not read")
 
 
-def _group_of(layer: Layer, settings: Settings) -> Settings:
+def _group_of(layer: StoredLayer, settings: Settings) -> Settings:
     """An exact name wins over a pattern, and that over a class. A layer that stands alone is taken for a Linear."""
     classes = ["Linear"] if layer.module is None else [each.__name__ for each in type(layer.module).__mro__]
     classes += ["Linear"] * ("Conv1D" in classes)
@@ -43,7 +43,7 @@ def _group_of(layer: Layer, settings: Settings) -> Settings:
     raise layer.fault("weight_scale", "no group of the config names this layer")
 
 
-def _read_e2m1(layer: Layer, is_nvfp4: bool) -> PackedWeight:
+def _read_e2m1(layer: StoredLayer, is_nvfp4: bool) -> PackedWeight:
     stream = layer.take("weight_packed", [torch.uint8], (layer.N, ceil_div(layer.K, 2)))
     group_size = 16 if is_nvfp4 else 32
     shape = (layer.N, layer.groups(group_size))
@@ -55,7 +55,7 @@ def _read_e2m1(layer: Layer, is_nvfp4: bool) -> PackedWeight:
     return layer.build(4, group_size, lambda rows: unpack_bits(stream[rows], 4)[:, : layer.K], scale, grid="e2m1")
 
 
-def _zero_points(layer: Layer, bits: int, shapes: list[tuple[int, ...]]) -> Tensor | int:
+def _zero_points(layer: StoredLayer, bits: int, shapes: list[tuple[int, ...]]) -> Tensor | int:
     if "weight_zero_point" not in layer:
         return 2 ** (bits - 1)
     if layer.peek("weight_zero_point").dtype == torch.int32:
@@ -64,14 +64,14 @@ def _zero_points(layer: Layer, bits: int, shapes: list[tuple[int, ...]]) -> Tens
     return _unsigned(layer, "weight_zero_point", bits, *shapes)
 
 
-def _unsigned(layer: Layer, name: str, bits: int, *shapes: tuple[int, ...]) -> Tensor:
+def _unsigned(layer: StoredLayer, name: str, bits: int, *shapes: tuple[int, ...]) -> Tensor:
     codes = offset_binary(layer.take(name, [torch.int8], *shapes), bits)
     if int(codes.amax()) >= 2**bits:
         raise layer.fault(name, f"it holds values of more than {bits} bits")
     return codes
 
 
-def read(layer: Layer, settings: Settings) -> PackedWeight | None:
+def read(layer: StoredLayer, settings: Settings) -> PackedWeight | None:
     if "weight_scale" not in layer and "weight_packed" not in layer:
         return None
     group = _group_of(layer, settings)

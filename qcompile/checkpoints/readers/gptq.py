@@ -9,7 +9,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from qcompile.checkpoints.readers.layer import Layer, Settings, fields, require, words_for
+from qcompile.checkpoints.readers.layer import Settings, StoredLayer, fields, require, words_for
 from qcompile.formats.packed import PackedWeight
 
 
@@ -20,14 +20,14 @@ def check(settings: Settings) -> None:
     require(settings, "pack_dtype", "int32", default="int32")
 
 
-def _own_settings(layer: Layer, settings: Settings) -> Settings:
+def _own_settings(layer: StoredLayer, settings: Settings) -> Settings:
     for pattern, changes in (settings.get("dynamic") or {}).items():
         if not pattern.startswith("-:") and layer.matches(pattern.removeprefix("+:")):
             return {**settings, **changes}
     return settings
 
 
-def _version_1_zeros(words: Tensor, bits: int, layer: Layer, settings: Settings) -> Tensor:
+def _version_1_zeros(words: Tensor, bits: int, layer: StoredLayer, settings: Settings) -> Tensor:
     """A zero point of 0 underflows. gptqmodel then borrows from the next field, and auto-gptq loses the word's rest."""
     stored, top = fields(words, bits, layer.N), 2**bits - 1
     if (stored == top).any() and "gptqmodel" not in str((settings.get("meta") or {}).get("quantizer")):
@@ -36,7 +36,7 @@ def _version_1_zeros(words: Tensor, bits: int, layer: Layer, settings: Settings)
     return (stored + 1) & top if bits == 3 else fields(words + (2**32 - 1) // top, bits, layer.N)
 
 
-def read(layer: Layer, settings: Settings) -> PackedWeight | None:
+def read(layer: StoredLayer, settings: Settings) -> PackedWeight | None:
     if "qweight" not in layer:
         return None
     settings = _own_settings(layer, settings)

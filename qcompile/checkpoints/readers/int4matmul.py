@@ -7,7 +7,7 @@ and `W = sign * 2 ** e * abs(scales) + zeros`.
 import torch
 from torch import Tensor
 
-from qcompile.checkpoints.readers.layer import Layer, Settings, fields, require, words_for
+from qcompile.checkpoints.readers.layer import Settings, StoredLayer, fields, require, words_for
 from qcompile.formats.bits import unpack_bits
 from qcompile.formats.families import family_of
 from qcompile.formats.format import PER_ROW, Format
@@ -18,7 +18,7 @@ def check(settings: Settings) -> None:
     require(settings, "zeros", "codes", "scaled", default="codes")
 
 
-def _read_sparse(layer: Layer, name: str, group_size: int, scale: Tensor, zero: Tensor) -> PackedWeight:
+def _read_sparse(layer: StoredLayer, name: str, group_size: int, scale: Tensor, zero: Tensor) -> PackedWeight:
     runs = layer.K // 32
     mask = layer.take("quantized_mask", [torch.int32], (runs, layer.N)).T.contiguous()
     words = layer.take(name, [torch.int32], (2 * runs, layer.N)).T.unflatten(1, (-1, 2))
@@ -32,7 +32,7 @@ def _read_sparse(layer: Layer, name: str, group_size: int, scale: Tensor, zero: 
 
 
 def _read_exponents(
-    layer: Layer, words: Tensor, bits: int, group_size: int, scale: Tensor, zero: Tensor
+    layer: StoredLayer, words: Tensor, bits: int, group_size: int, scale: Tensor, zero: Tensor
 ) -> PackedWeight:
     """e4m3 holds every such power of two, and every plain code too."""
     if bits > 4:
@@ -49,7 +49,7 @@ def _read_exponents(
     return layer.build(8, group_size, codes, scale.float().abs(), zero, grid="float8")
 
 
-def read(layer: Layer, settings: Settings) -> PackedWeight | None:
+def read(layer: StoredLayer, settings: Settings) -> PackedWeight | None:
     name = next((each for each in ("quantized_weights", "qweight") if each in layer), None)
     if name is None:
         return None

@@ -18,7 +18,7 @@ Codes = Callable[[slice], Tensor]  # gives some rows, unpacked
 
 
 @dataclass
-class Layer:
+class StoredLayer:
     tensors: Tensors
     prefix: str  # of its tensors' names
     N: int

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qcompile.checkpoints.files import file_tensors
-from qcompile.checkpoints.readers.layer import Layer, Settings, require
+from qcompile.checkpoints.readers.layer import Settings, StoredLayer, require
 from qcompile.formats.bits import pack_bits, unpack_bits
 from qcompile.formats.families.lattice import SIGN_BITS
 from qcompile.formats.format import PER_ROW, RESIDUALS, Format, rotated_width
@@ -59,7 +59,13 @@ def _odd_part(width: int) -> int:
 
 
 def _build(
-    layer: Layer, stream: Tensor, residual: float, scale: Tensor, sides: list[Tensor], factors: list[Tensor], **cut: int
+    layer: StoredLayer,
+    stream: Tensor,
+    residual: float,
+    scale: Tensor,
+    sides: list[Tensor],
+    factors: list[Tensor],
+    **cut: int,
 ) -> PackedWeight:
     """`stream` is `[rows, K / 8, bytes]`. The lists are of the input's side and then the output's."""
     bits, (left, right) = stream.shape[-1], (each.float().to(layer.device) for each in factors)
@@ -89,7 +95,7 @@ def _our_signs(device: torch.device) -> Tensor:
     return pack_bits(ours, 1)[:, 0]
 
 
-def _read_for_all(layer: Layer, settings: Settings, bits: int) -> PackedWeight:
+def _read_for_all(layer: StoredLayer, settings: Settings, bits: int) -> PackedWeight:
     stored, factors, sides = layer.peek("Qidxs"), [], []
     sizes = stored.shape[1] * stored.itemsize * 8 // bits, stored.shape[0]
     for width, size, name, signs in zip(
@@ -121,7 +127,7 @@ def _untiled(words: Tensor) -> Tensor:
     return codes.permute(0, 2, 5, 1, 3, 4, 6).reshape(N, -1, 2)
 
 
-def _whole_of(layer: Layer) -> tuple[Layer, int, int | None]:
+def _whole_of(layer: StoredLayer) -> tuple[StoredLayer, int, int | None]:
     """The stored layer that this one is part of, its first row there, and its place among the parts."""
     parent, dot, own = layer.name.rpartition(".")
     for name, parts in FUSED.items():
@@ -132,7 +138,7 @@ def _whole_of(layer: Layer) -> tuple[Layer, int, int | None]:
     return layer, 0, None
 
 
-def _read_sharp(layer: Layer, settings: Settings, bits: int) -> PackedWeight | None:
+def _read_sharp(layer: StoredLayer, settings: Settings, bits: int) -> PackedWeight | None:
     whole, start, part = _whole_of(layer)
     if "Qidxs" not in whole:
         return None
@@ -154,7 +160,7 @@ def _read_sharp(layer: Layer, settings: Settings, bits: int) -> PackedWeight | N
     return _build(layer, stream, residual, whole.floats("Wscale", (), (1,)), [columns, rows], factors, **cut)
 
 
-def read(layer: Layer, settings: Settings) -> PackedWeight | None:
+def read(layer: StoredLayer, settings: Settings) -> PackedWeight | None:
     bits = BITS[settings["codebook"].lower()]
     if _is_sharp(settings):
         return _read_sharp(layer, settings, bits)

@@ -2,7 +2,7 @@
 
 import torch
 
-from qcompile.checkpoints.readers.layer import Layer, Settings, offset_binary
+from qcompile.checkpoints.readers.layer import Settings, StoredLayer, offset_binary
 from qcompile.formats.format import PER_ROW
 from qcompile.formats.packed import PackedWeight
 
@@ -11,7 +11,7 @@ def check(settings: Settings) -> None:
     """It has no settings."""
 
 
-def read(layer: Layer, settings: Settings) -> PackedWeight | None:
+def read(layer: StoredLayer, settings: Settings) -> PackedWeight | None:
     if "W_int8" not in layer:
         return None
     codes = layer.take("W_int8", [torch.int8], (layer.N, layer.K))
