@@ -1,5 +1,5 @@
 import sys
 
-from qcompile.cli.main import main
+from qcompile_command import main
 
 sys.exit(main())

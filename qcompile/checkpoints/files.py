@@ -147,5 +147,6 @@ def folder_tensors(folder: Folder, named: str | None = None) -> Tensors:
     if path is None and len(others := list(Path(folder.name).glob("*.safetensors"))) == 1:
         path = others[0]  # as auto-gptq names it
     if path is None:
-        raise CheckpointError(f"{folder.name}: it has none of {', '.join(WEIGHT_FILES)}")
+        what = "it has none of" if Path(folder.name).is_dir() else "it is no directory, nor a hub model with any of"
+        raise CheckpointError(f"{folder.name}: {what} {', '.join(WEIGHT_FILES)}")
     return _sharded_tensors(folder, path) if path.suffix == ".json" else file_tensors(path)

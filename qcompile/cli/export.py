@@ -8,6 +8,7 @@ from typing import Any
 from qcompile.checkpoints.commit import check_destination
 from qcompile.checkpoints.files import Folder
 from qcompile.cli import flags, models
+from qcompile.onnx.exporting import check_installed
 from qcompile.onnx.folders import SentenceEmbedding, export_folder
 from qcompile.plan.report import megabytes
 
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    check_installed()
     check_destination(arguments.output, must_be_empty=True)
     options: dict[str, Any] = {key: getattr(arguments, key) for key in ("target", "int8_inputs", "standard_ops")}
     if Folder.of(arguments.model).find("modules.json"):

@@ -17,7 +17,9 @@ def _device(text: str) -> torch.device:
         device = torch.device(text)
     except RuntimeError as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not a device, such as cpu or cuda:0") from error
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+    accelerator = torch.accelerator.current_accelerator()
+    count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
+    if device.type != "cpu" and (device.index or 0) >= count:
         raise argparse.ArgumentTypeError(f"there is no GPU {text!r} on this machine")
     return device
 

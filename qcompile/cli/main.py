@@ -26,9 +26,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         COMMANDS[arguments.command].run(arguments)
-    except (ValueError, OSError, ImportError, torch.OutOfMemoryError) as error:
+    except (ValueError, OSError, ImportError) as error:
         print(f"qcompile: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    except (MemoryError, RuntimeError) as error:
+        # torch has no class of error for a CPU's memory.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        print(f"qcompile: there is too little memory for {arguments.model}. {error}", file=sys.stderr)
+    else:
+        return 0
+    return 1

@@ -1,8 +1,11 @@
 """`qcompile.export_onnx`."""
 
+import contextlib
 import copy
+import importlib.util
+import logging
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -77,6 +80,23 @@ def _interface(model: nn.Module, call: Call) -> dict[str, Any]:
     return {"dynamic_shapes": shapes, "output_names": list(output) if is_named else None}
 
 
+def check_installed() -> None:
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise ImportError("exporting needs qcompile's [onnxruntime] or [onnxruntime-gpu] extra")
+
+
+@contextlib.contextmanager
+def _exporter_quiet() -> Iterator[None]:
+    """It warns of its own workings, and of each torchvision op that it cannot register."""
+    registration = logging.getLogger("torch.onnx._internal.exporter._registration")
+    registration.addFilter(nothing := logging.Filter("nothing"))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        registration.removeFilter(nothing)
+
+
 @collector_paused()
 def export_onnx(
     model: nn.Module, example: object, path: str | PathLike[str], *, target: str = "cpu", int8_inputs: bool = False,
@@ -95,10 +115,9 @@ def export_onnx(
         raise ValueError("int8_inputs and standard_ops are for the target 'cpu', and exclude each other")
     if not (path := Path(path)).parent.is_dir() or path.is_dir():
         raise FileNotFoundError(f"{path} is not a file in a directory that exists")
-    try:
-        from qcompile.onnx import checking, files
-    except ModuleNotFoundError as missing:
-        raise ImportError("exporting needs qcompile's [onnxruntime] or [onnxruntime-gpu] extra") from missing
+    check_installed()
+    from qcompile.onnx import checking, files
+
     aim, own_passes = Target(target, int8_inputs, standard_ops), Options.parse({"passes": options.get("passes")}).passes
     small: Any = _copied(_quantized(model, example, options), aim.dtype)
     axis_names: Callable[[str], dict[int, str]] | None = None
@@ -127,8 +146,7 @@ def export_onnx(
         fuse_grouped_attention(program, opset_version)
     given = {"input_names": input_names, "output_names": output_names, "dynamic_shapes": dynamic_shapes}
     interface |= {key: each for key, each in given.items() if each is not None}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about the exporter's own workings
+    with _exporter_quiet():
         settings = {"opset_version": opset_version, "optimize": False, "verbose": False, **interface}
         exported: Any = torch.onnx.export(lower(program, aim), traced.args, kwargs=traced.kwargs, **settings).model  # type: ignore[union-attr]
     files.finish(exported, aim, axis_names)
