@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 
@@ -52,6 +53,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Each `quantize` collects garbage, which would otherwise search all that the libraries hold."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
