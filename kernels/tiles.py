@@ -158,6 +158,8 @@ def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1
         most_warps, depth, registers = 8, 0, 96  # decoding, not loading, is what takes the time
     if rows == sides == 1 and shape.decoding.family == "lattice" and plenty:
         depth, registers = 1, 96
+    if rows == sides == 1 and shape.decoding.family == "affine" and (shares, factors) == (8, 0) and N <= 4224:
+        most_warps = 8  # After attention, the weights have come already, and one step is sooner done than two.
     if strips < sides:
         strips, depth = sides, depth // 2
     warps = min(most_warps, power_of_two(shares))
