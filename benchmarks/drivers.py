@@ -14,7 +14,7 @@ import torch._inductor.config
 import transformers
 from loading import write_gptq
 from shapes import DEVICE, MIXTURES, MODELS, UNTUNED
-from timing import capture
+from timing import capture, one_thread
 from torch import Tensor
 
 import qcompile
@@ -36,6 +36,7 @@ def floats(name: str, layers: int | None = None, vocabulary: int | None = None) 
     return model
 
 
+@one_thread()
 def build(name: str, weights: str, layers: int | None = None, vocabulary: int | None = None) -> tuple[Any, float]:
     """The model, quantized as `weights` says, and the seconds that quantizing took."""
     if weights.startswith("qcompile GPTQ"):
@@ -122,6 +123,7 @@ def command_line(model: Any, prompt: Tensor) -> Run:
     return run
 
 
+@one_thread()
 def onnx(model: Any, prompt: Tensor) -> Run:
     """Exported as by default, in onnxruntime-genai."""
     from genai_runs import exported  # needs that package

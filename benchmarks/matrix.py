@@ -1,7 +1,7 @@
 """Every scheme through every interface, on a small and a large model that nothing was tuned to, and how `int4` grows.
 
     python benchmarks/matrix.py --output benchmarks/results/matrix_gpu.json
-    CUDA_VISIBLE_DEVICES= python benchmarks/matrix.py --jobs 2 --builders 1 --output benchmarks/results/matrix_cpu.json
+    CUDA_VISIBLE_DEVICES= python benchmarks/matrix.py --jobs 2 --output benchmarks/results/matrix_cpu.json
 
 A model keeps its widths, and the same share of its layers and of its vocabulary. `tables.py` prints the results.
 """

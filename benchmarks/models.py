@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from drivers import DRIVERS, build
 from shapes import DEVICE, MODELS
-from timing import read_bytes_per_second
+from timing import one_thread, read_bytes_per_second
 
 import qcompile
 from qcompile.bench.loops import Run
@@ -50,6 +50,7 @@ class Job(NamedTuple):
     is_saved: bool = False  # whether saving and loading are timed too
 
 
+@one_thread()
 def _saving(model: Any) -> Row:
     with tempfile.TemporaryDirectory() as directory:
         return {

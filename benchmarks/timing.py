@@ -1,10 +1,22 @@
-"""GPU timing that the benchmarks share."""
+"""Timing that the benchmarks share."""
 
+import contextlib
 import itertools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """For work beside other processes, where torch's threads would wait for one another."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
 
 
 def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:

@@ -3,9 +3,9 @@
     split_kernel    attends to a share of the cache's old slots
     finish_kernel   adds the new key and value to the cache, attends to them, and merges the shares in a fixed order
 
-The cache is dealt out to the splits in blocks, turn by turn, so that all have work however little of it is filled. What
-the mask hides counts for nothing, whatever it holds. A split leaves its weighted mean of values and the logarithm of
-its total weight. Each kernel norms and rotates the queries for itself. `H` is a `Heads`.
+The cache is dealt out to the splits in blocks, turn by turn, so that all have work however little of it is filled. Only
+slots that the mask lets through are read. A split leaves its weighted mean of values and the logarithm of its total
+weight. Each kernel norms and rotates the queries for itself. `H` is a `Heads`.
 """
 
 import triton

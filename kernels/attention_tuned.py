@@ -50,29 +50,13 @@ def _restored(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _slots(turn: gl.tensor, BLOCK: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    return slots(turn, axis(BLOCK // 16, 0, LAYOUT) * 16 + axis(16, 1, LAYOUT), BLOCK)
-
-
-@gluon.jit
-def _cached(Cache: gl.tensor, slot: gl.tensor, wanted: gl.tensor, other: gl.tensor, H: gl.constexpr) -> gl.tensor:
-    """Keys or values as `[warp, slot, column]`."""
-    LAYOUT: gl.constexpr = slot.type.layout
-    d = axis(H.padded, 2, LAYOUT)
-    return gl.load(Cache + slot * H.width + d, mask=wanted & (d < H.width), other=other)
-
-
-@gluon.jit
-def _attend(state: gl.tuple, query: gl.tensor, keys: gl.tensor, values: gl.tensor, seen: gl.tensor,
-            scale: gl.tensor) -> gl.tuple:  # fmt: skip
-    top, weight, total = state
-    P: gl.constexpr = total.type.layout
-    scores = gl.where(seen, mma_v2(keys, query, gl.zeros_like(weight)) * scale, float("-inf"))
-    higher = gl.maximum(top, gl.max(scores, 1)[:, None, :])
-    weights, fade = gl.exp(scores - higher), gl.exp(top - higher)
-    left = gl.convert_layout(_transposed(values), gl.DotOperandLayout(0, P, 2), assert_trivial=True)
-    total = mma_v2(left, gl.convert_layout(weights.to(values.dtype), gl.DotOperandLayout(1, P, 2)), total * fade)
-    return higher, weight * fade + weights, total
+def _cached(
+    Cache: gl.tensor, Mask: gl.tensor, turn: gl.tensor, position: gl.tensor, L: gl.tensor, H: gl.constexpr,
+    BLOCK: gl.constexpr, LAYOUT: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """A turn's keys or values as `[warp, slot, column]`, with zeros for those that are hidden."""
+    slot, d = slots(turn, axis(BLOCK // 16, 0, LAYOUT) * 16 + axis(16, 1, LAYOUT), BLOCK), axis(H.padded, 2, LAYOUT)
+    return gl.load(Cache + slot * H.width + d, mask=visible(Mask, slot, position, L) & (d < H.width), other=0.0)
 
 
 @gluon.jit
@@ -106,7 +90,6 @@ def tuned_split_kernel(
     batch, d = gl.program_id(0).to(gl.int64), gl.arange(0, H.padded, layout=gl.SliceLayout(0, HEADS))[None, :]
     head, cache = own_heads(gl.arange(0, ROWS, layout=gl.SliceLayout(1, HEADS))[:, None], L, H)
     Keys, Values, Mask = Keys + cache, Values + cache, Mask + batch * mask_stride
-    filled = 0
     if CHAINED:
         filled = gl.minimum(gl.load(Position, volatile=True), L).to(gl.int32)  # read early, so no more than a hint
         _prefetch(Keys, Values, 0, filled, H, BLOCK)
@@ -114,33 +97,26 @@ def tuned_split_kernel(
     chain.release(CHAINED)
 
     position = gl.load(Position, volatile=True).to(gl.int32)
-    # The first turn's filled slots are loaded beside the mask, not after it, which spares a trip to L2.
-    of_key, of_value = _slots(0, BLOCK, KEYS), _slots(0, BLOCK, VALUES)
-    keys, values = _cached(Keys, of_key, of_key < filled, 0.0, H), _cached(Values, of_value, of_value < filled, 0.0, H)
-    issue_loads()
     query = prepared(Query + batch * query_stride + head * H.width, d, QueryGain, Cos, Sin, table_stride, eps, H)
     first, end = busy_turns(Mask, L, gl.arange(0, 8 * BLOCK, layout=LINE), BLOCK)
     query = gl.permute(query[None, :, :].broadcast_to(W, ROWS, H.padded), (0, 2, 1))
     query = gl.convert_layout(query, gl.DotOperandLayout(1, P, 8))
+    top = gl.full([W, 1, ROWS], NOTHING, gl.float32, P)
     weight, total = gl.zeros([W, 16, ROWS], gl.float32, P), gl.zeros([W, H.padded, ROWS], gl.float32, P)
-    state = gl.full([W, 1, ROWS], NOTHING, gl.float32, P), weight, total
-    if CHAINED:
-        _prefetch(Keys, Values, gl.maximum(first, 1), gl.minimum(position, L), H, BLOCK)
-    shown = visible(Mask, of_value, position, L)
-    keys = _cached(Keys, of_key, visible(Mask, of_key, position, L) & (of_key >= filled), keys, H)
-    values = gl.where(shown, _cached(Values, of_value, shown & (of_value >= filled), values, H), 0.0)
-    state = _attend(state, query, keys, values, visible(Mask, _slots(0, BLOCK, P), position, L), scale)
-    for turn in range(gl.maximum(first, 1), end):
+    for turn in range(first, end):
         if CHAINED:
             _prefetch(Keys, Values, turn + 1, gl.minimum(position, L), H, BLOCK)
-        of_key, of_value = _slots(turn, BLOCK, KEYS), _slots(turn, BLOCK, VALUES)
-        values = _cached(Values, of_value, visible(Mask, of_value, position, L), 0.0, H)
-        seen = visible(Mask, _slots(turn, BLOCK, P), position, L)
+        values = _cached(Values, Mask, turn, position, L, H, BLOCK, VALUES)
+        seen = visible(Mask, slots(turn, axis(W, 0, P) * 16 + axis(16, 1, P), BLOCK), position, L)
         issue_loads()
-        keys = _cached(Keys, of_key, visible(Mask, of_key, position, L), 0.0, H)
-        state = _attend(state, query, keys, values, seen, scale)
+        keys = _cached(Keys, Mask, turn, position, L, H, BLOCK, KEYS)
+        scores = gl.where(seen, mma_v2(keys, query, gl.zeros_like(weight)) * scale, float("-inf"))
+        higher = gl.maximum(top, gl.max(scores, 1)[:, None, :])
+        weights, fade = gl.exp(scores - higher), gl.exp(top - higher)
+        left = gl.convert_layout(_transposed(values), gl.DotOperandLayout(0, P, 2), assert_trivial=True)
+        total = mma_v2(left, gl.convert_layout(weights.to(values.dtype), gl.DotOperandLayout(1, P, 2)), total * fade)
+        top, weight = higher, weight * fade + weights
 
-    top, weight, total = state
     totals = _shared(_restored(total))
     tops, sums = _shared(gl.permute(top, (0, 2, 1))), _shared(gl.permute(gl.sum(weight, 1)[:, None, :], (0, 2, 1)))
     top_of_warp = tops.load(MERGED)

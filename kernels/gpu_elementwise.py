@@ -35,7 +35,7 @@ def _row_launch(card: Card, kernel: object, x: Tensor, *arguments: object) -> La
 
 def norm_launch(
     card: Card, y: Tensor, x: Tensor, norm: Norm | None, residual: Tensor | None, columns: Tensor | None,
-    order: Tensor | None,
+    order: Tensor | None = None,
 ) -> Launch:  # fmt: skip
     kind, eps, gain, shift, plus_one = norm or NO_NORM
     tensors = (y, x, gain, shift, columns, residual, order)

@@ -40,13 +40,14 @@ def _keys(*names: str) -> Any:
     return functools.reduce(operator.or_, sets)
 
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 # Those that do nothing to a call of ours with no gradient and no autocast.
 _IDLE_KEYS = _keys("BackendSelect", "ADInplaceOrView", "CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA")
 
 
 def is_unobserved(tensor: Tensor) -> bool:
-    """Whether the dispatcher would hand it straight to a kernel: no compiler, tracer, mode or transform takes part."""
-    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter):
+    """Whether the dispatcher would hand it straight to a kernel: no compiler, profiler, mode or transform takes part."""
+    if torch.compiler.is_compiling() or torch.autograd._profiler_enabled() or type(tensor) not in _PLAIN:
         return False
     keys = torch._C._dispatch_keys(tensor) | torch._C._dispatch_tls_local_include_set() | _IDLE_KEYS
     needs_gradient = (tensor.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
