@@ -29,7 +29,7 @@ def main() -> None:
     axes.bar_label(bars, [f"{speeds[key]:.0f}  ({speeds[key] / speeds[PEER]:.2f}x)" for key in order], padding=4)
     axes.set(xlabel="tokens/s (and against torchao at its best)", xlim=(0, 1.22 * max(speeds.values())))
     axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"{HEADLINE}, batch 1, on one {rows[0]['card']} (random weights)")
+    figure.suptitle(f"{HEADLINE}, batch 1, on one {rows[0]['machine']} (random weights)")
     figure.savefig(given.picture, metadata={"Date": None})
 
 

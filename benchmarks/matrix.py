@@ -11,11 +11,15 @@ from shapes import DEVICE, SCHEMES, UNTUNED
 
 LAYERS = {"Qwen3-0.6B": 7, "Qwen3-14B": 5} if DEVICE == "cuda" else {"Qwen3-0.6B": 3, "Qwen3-4B": 1}
 PROMPT = 512 if DEVICE == "cuda" else 128
+# On a GPU each call captures a graph, whose time varies by as much as a few hundred steps take.
+COUNTS = dict.fromkeys(["qcompile.generate", "command line"], (8, 1032)) if DEVICE == "cuda" else {}
 PREFILLS = tuple(Case(driver, PROMPT, counts=None) for driver in ("eager prefill", "compiled prefill"))
+PREFILLS += (Case("prefill", PROMPT, counts=None),) * (DEVICE == "cuda")
 
 
-def _decoding(*drivers: str, prompt: int = PROMPT if DEVICE == "cuda" else 16) -> tuple[Case, ...]:
-    return tuple(Case(driver, prompt, counts=None) for driver in drivers)
+def _decoding(*drivers: str) -> tuple[Case, ...]:
+    prompt = PROMPT if DEVICE == "cuda" else 16
+    return tuple(Case(driver, prompt, counts=COUNTS.get(driver)) for driver in drivers)
 
 
 def _schemes(model: str, layers: int) -> list[Job]:
@@ -31,9 +35,9 @@ def _schemes(model: str, layers: int) -> list[Job]:
 
 def _growth(layers: int = 2, vocabulary: int = 16000, prompt: int = 2 * PROMPT) -> Job:
     cases = (
-        *_decoding("qcompile.generate", prompt=prompt),
+        Case("qcompile.generate", prompt, counts=COUNTS.get("qcompile.generate", (3, 131))),
         Case("eager prefill", prompt, counts=None),
-        *_decoding(*["ONNX"] * (DEVICE == "cpu"), prompt=prompt),
+        *_decoding(*["ONNX"] * (DEVICE == "cpu")),
     )
     return Job("Qwen3-0.6B", "qcompile int4 growing", cases, layers, vocabulary, True)
 

@@ -65,7 +65,10 @@ def _steps_per_second(run: Run, case: Case) -> float:
     if not long:
         step = max(seconds(functools.partial(run, short + 2)) - base, base / 20, 1e-4) / 2
         long = short + min(max(round(LONG_RUN / step), 2), 254)
-    return (long - short) / (least_seconds(functools.partial(run, long)) - base)
+    extra = least_seconds(functools.partial(run, long)) - base
+    if extra < base / 4:
+        raise RuntimeError(f"{case}: {extra:.3f} s for {long - short} steps is lost in the {base:.3f} s of any call")
+    return (long - short) / extra
 
 
 def _work(job: Job, building: Any, parent: Connection) -> list[Row]:

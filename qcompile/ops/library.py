@@ -46,7 +46,7 @@ _IDLE_KEYS = _keys("BackendSelect", "ADInplaceOrView", "CPU", "CUDA", "AutogradC
 
 
 def is_unobserved(tensor: Tensor) -> bool:
-    """Whether the dispatcher would hand it straight to a kernel: no compiler, profiler, mode or transform takes part."""
+    """Whether the dispatcher would hand it straight to a kernel, past no compiler, profiler, mode or transform."""
     if torch.compiler.is_compiling() or torch.autograd._profiler_enabled() or type(tensor) not in _PLAIN:
         return False
     keys = torch._C._dispatch_keys(tensor) | torch._C._dispatch_tls_local_include_set() | _IDLE_KEYS
