@@ -67,15 +67,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("results", type=Path)
     models: defaultdict[str, defaultdict[str, Cases]] = defaultdict(lambda: defaultdict(dict))
-    growing: defaultdict[object, Cases] = defaultdict(dict)
+    growing: list[Cases] = []
     for row in json.loads(parser.parse_args().results.read_text()):
         if row["weights"].endswith("growing"):
-            growing[row["layers"], row["vocabulary"], row["prompt"]][row["driver"]] = row
+            growing += [{}] * (row["driver"] == "qcompile.generate")  # which each job begins with
+            growing[-1][row["driver"]] = row
         else:
             models[f"{row['model']}, {row['layers']} of its layers"][row["weights"]][row["driver"]] = row
     for name, jobs in models.items():
         print(f"{name}:\n\n{speeds(jobs)}\n")
-    print(growth(list(growing.values())))
+    print(growth(growing))
 
 
 if __name__ == "__main__":
