@@ -15,6 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
+    import triton
     import triton.runtime.interpreter as interpreter
 
     _patch = interpreter._patch_lang_tensor
@@ -25,6 +26,13 @@ if not torch.cuda.is_available():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = _patch_index_too
+
+    def _fma(_, x, y, z):
+        """Triton 3.6 rounds the product too, which a GPU does not."""
+        return interpreter.TensorHandle((x.data.astype(float) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
+
+    if triton.__version__.startswith("3.6"):
+        interpreter.InterpreterBuilder.create_fma = _fma
 
     _patch_lang, _launch, _patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
