@@ -8,8 +8,10 @@ from hypothesis import HealthCheck, Phase, settings
 
 pytest.register_assert_rewrite("support")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each process tries out the compiler first
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 if not torch.cuda.is_available():
