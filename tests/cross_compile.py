@@ -18,10 +18,9 @@ from qcompile.formats.stacks import Choice
 from qcompile.kernels import gpu, gpu_attention
 from qcompile.kernels.few_rows import few_rows_kernel
 from qcompile.kernels.fusion import Attention, Epilogue, Layer, Norm
-from qcompile.kernels.launch import Card, Constants, Launch
+from qcompile.kernels.launch import Card, Launch
 from qcompile.kernels.many_rows import many_rows_kernel
 from qcompile.kernels.portable import matmul_kernel
-from qcompile.kernels.rounding import round_rows_kernel
 
 NO_EPILOGUE = Epilogue()
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -41,7 +40,7 @@ class AbsentDriver:
         return GPUTarget("cuda", self.capability, 32)
 
     def get_current_device(self):
-        return self.capability  # which keys Triton's cache
+        return 0
 
     def get_current_stream(self, device):
         return 0
@@ -156,13 +155,8 @@ def compile_for(launch):
 
 
 def main(card):
+    triton.runtime.driver.set_active(AbsentDriver(card.capability))
     for launch in launches(card):
-        # But for fp8, sm_89 runs the code of sm_80, and most of its tiles are the same.
-        has_fp8 = (
-            any("e4m3" in repr(each) for each in launch.arguments if isinstance(each, Constants))
-            or launch.kernel is round_rows_kernel
-        )
-        triton.runtime.driver.set_active(AbsentDriver(80 if card.capability == 89 and not has_fp8 else card.capability))
         compiled = compile_for(launch).metadata
         shared = compiled.shared
         print(launch.kernel.__name__, shared)
@@ -171,5 +165,4 @@ def main(card):
 
 
 if __name__ == "__main__":
-    for capability in sys.argv[1:]:
-        main(CARDS[int(capability)])
+    main(CARDS[int(sys.argv[1])])

@@ -12,11 +12,11 @@ from qcompile.formats.format import Format
 from qcompile.kernels.tiles import Shape, few_rows_tile
 
 
-@pytest.mark.parametrize("capabilities", ["80 89", "90", "120"])
-def test_every_kernel_compiles_and_fits_shared_memory(capabilities):
+@pytest.mark.parametrize("capability", [80, 89, 90, 120])
+def test_every_kernel_compiles_and_fits_shared_memory(capability):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment |= {"TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "1"}
-    command = [sys.executable, str(Path(__file__).with_name("cross_compile.py")), *capabilities.split()]
+    command = [sys.executable, str(Path(__file__).with_name("cross_compile.py")), str(capability)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     compiled = {line.split()[0] for line in result.stdout.splitlines()}

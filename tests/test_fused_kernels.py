@@ -116,7 +116,7 @@ def check_attention(step):
         torch.testing.assert_close(cache.float().where(~hidden, wanted), wanted, atol=allowed, rtol=allowed)
 
 
-@settings(max_examples=30 if DEVICE.type == "cuda" else 12)  # The interpreter takes seconds for each.
+@settings(max_examples=30)
 @given(data=st.data())
 def test_attention_matches_the_separate_ops_at_awkward_sizes(data):
     def pick(*choices):

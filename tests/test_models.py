@@ -7,7 +7,7 @@ import transformers
 import qcompile
 from qcompile.cli.main import main
 from qcompile.testing import assert_matches, twin_of
-from support import DEVICE, compiled, quantized
+from support import DEVICE, compiled
 
 pytestmark = pytest.mark.hub
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,11 +26,9 @@ def test_a_real_model_matches_its_twin(name, kind):
     model = kind.from_pretrained(name, dtype=torch.float32).to(DEVICE).eval()
     text = "Quantized weights take less memory, and a compiler can fuse what reads them."
     inputs = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").to(DEVICE)
-    small = quantized(model, inputs)
-    matrices = [each for each in small.parameters() if each.ndim == 2]
-    packed = [each for each in matrices if isinstance(each, qcompile.QuantizedWeight)]
-    assert sum(each.numel() for each in packed) >= 0.95 * sum(each.numel() for each in matrices)
-    assert_matches(twin_of(small), compiled(model), inputs, layers=model.config.num_hidden_layers)
+    report = qcompile.explain(model, inputs)
+    assert report.coverage >= 0.95
+    assert_matches(twin_of(model), compiled(model), inputs, layers=model.config.num_hidden_layers)
 
 
 def test_the_command_answers_sensibly_and_shows_size_and_speed(capsys):

@@ -27,10 +27,10 @@ class Gated:
         biases = [randn(32, dtype=DTYPE) for _ in range(self.count)]
         return [randn(1, rows, 64, dtype=DTYPE), parts, biases, randn(64, dtype=DTYPE), 1e-5]
 
-    def __call__(self, x, parts, biases, gain, eps, residual=None):
+    def __call__(self, x, parts, biases, gain, eps):
         self.runs, each = self.runs + 1, len(parts) // self.count
         layers = [Layer(self.format, parts[i * each : (i + 1) * each], biases[i]) for i in range(self.count)]
-        return dispatch.fused_linear(x, layers, Norm("rms", eps, gain), Epilogue("silu", 0, residual))
+        return dispatch.fused_linear(x, layers, Norm("rms", eps, gain), Epilogue("silu", 0))
 
     def check(self, *arguments, **settings):
         """Whether the call followed a routine."""
