@@ -1,4 +1,4 @@
-"""Every scheme through every interface, on a small and a large model that nothing was tuned to, and how `int4` grows.
+"""Every scheme through every interface, on a small and a large model, and how `int4` grows.
 
     python benchmarks/matrix.py --output benchmarks/results/matrix_gpu.json
     CUDA_VISIBLE_DEVICES= python benchmarks/matrix.py --jobs 2 --output benchmarks/results/matrix_cpu.json
