@@ -23,7 +23,7 @@ STEPS = 64
 
 def tokens_per_second(run: Run) -> float:
     run(SHORT)
-    return steps_per_second(run, STEPS)
+    return steps_per_second(run, SHORT, SHORT + STEPS)
 
 
 def decoder(name: str, dtype: torch.dtype) -> None:

@@ -10,7 +10,6 @@ import json
 import multiprocessing
 import resource
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from safetensors.torch import save_file
 from shapes import DEVICE, MODELS
 
 import qcompile
+from qcompile.bench.measuring import seconds
 from qcompile.plan.report import held_bytes
 
 GROUP = 128
@@ -59,12 +59,6 @@ def write_gptq(directory: Path, name: str, act_order: bool) -> None:
     _write(directory, name, tensors_of, dtype="float16", quantization_config=settings)
 
 
-def _timed(work: Callable[[], object]) -> tuple[float, object]:
-    start, result = time.perf_counter(), work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start, result
-
-
 def _read(directory: Path) -> None:
     buffer = bytearray(2**26)
     for path in directory.glob("*.safetensors"):
@@ -75,11 +69,16 @@ def _read(directory: Path) -> None:
 
 def time_packed(directory: Path) -> None:
     write_gptq(directory, "Llama-3-8B", False)
-    for label, place in (("GPTQ", directory), ("qcompile's format", directory / "saved")):
-        reading, (loading, model) = _timed(lambda: _read(place))[0], _timed(lambda: qcompile.load(place, device="cuda"))  # noqa: B023
+    models = []
+
+    def time_loading(label: str, place: Path) -> None:
+        reading = seconds(lambda: _read(place))
+        loading = seconds(lambda: models.append(qcompile.load(place, device="cuda")))
         print(f"Llama-3-8B in {label}: read in {reading:.1f} s, loaded in {loading:.1f} s", flush=True)
-        if place == directory:
-            print(f"saved in {_timed(lambda: qcompile.save(model, directory / 'saved'))[0]:.1f} s", flush=True)  # noqa: B023
+
+    time_loading("GPTQ", directory)
+    print(f"saved in {seconds(lambda: qcompile.save(models[0], directory / 'saved')):.1f} s", flush=True)
+    time_loading("qcompile's format", directory / "saved")
 
 
 def _peak() -> int:

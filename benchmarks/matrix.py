@@ -11,8 +11,8 @@ from shapes import DEVICE, SCHEMES, UNTUNED
 
 LAYERS = {"Qwen3-0.6B": 7, "Qwen3-14B": 5} if DEVICE == "cuda" else {"Qwen3-0.6B": 3, "Qwen3-4B": 1}
 PROMPT = 512 if DEVICE == "cuda" else 128
-# On a GPU each call captures a graph, whose time varies by as much as a few hundred steps take.
-COUNTS = dict.fromkeys(["qcompile.generate", "command line"], (8, 1032)) if DEVICE == "cuda" else {}
+# On a GPU, enough steps to outweigh the variation in reading the prompt, and few enough for one size of cache.
+COUNTS = dict.fromkeys(["qcompile.generate", "command line"], (8, 504)) if DEVICE == "cuda" else {}
 PREFILLS = tuple(Case(driver, PROMPT, counts=None) for driver in ("eager prefill", "compiled prefill"))
 PREFILLS += (Case("prefill", PROMPT, counts=None),) * (DEVICE == "cuda")
 

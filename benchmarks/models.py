@@ -22,7 +22,7 @@ from timing import one_thread, read_bytes_per_second
 
 import qcompile
 from qcompile.bench.loops import Run
-from qcompile.bench.measuring import held_bytes, least_seconds, seconds
+from qcompile.bench.measuring import machine, seconds, steps_per_second, stored_bytes
 
 Row = dict[str, Any]
 LONG_RUN = 0.1 if DEVICE == "cuda" else 0.25  # seconds, where a case gives no counts
@@ -59,16 +59,14 @@ def _saving(model: Any) -> Row:
         }
 
 
-def _steps_per_second(run: Run, case: Case) -> float:
-    short, long = case.counts or (0 if case.tokens > case.batch else 3, 0)  # `generate` captures at the third token
-    base = least_seconds(functools.partial(run, short))
-    if not long:
-        step = max(seconds(functools.partial(run, short + 2)) - base, base / 20, 1e-4) / 2
-        long = short + min(max(round(LONG_RUN / step), 2), 254)
-    extra = least_seconds(functools.partial(run, long)) - base
-    if extra < base / 4:
-        raise RuntimeError(f"{case}: {extra:.3f} s for {long - short} steps is lost in the {base:.3f} s of any call")
-    return (long - short) / extra
+def _counts(run: Run, case: Case) -> tuple[int, int]:
+    """Where a case gives none, enough steps for `LONG_RUN`."""
+    if case.counts:
+        return case.counts
+    short = 0 if case.tokens > case.batch else 3  # `generate` captures at the third token
+    base, longer = (seconds(functools.partial(run, count)) for count in (short, short + 2))
+    step = max(longer - base, base / 20, 1e-4) / 2
+    return short, short + min(max(round(max(LONG_RUN, base) / step), 2), 254)
 
 
 def _work(job: Job, building: Any, parent: Connection) -> list[Row]:
@@ -76,7 +74,7 @@ def _work(job: Job, building: Any, parent: Connection) -> list[Row]:
     with building:  # the floats of every model would not fit together
         model, quantizing = build(job.model, job.weights, job.layers, job.vocabulary)
     facts = {"model": job.model, "layers": model.config.num_hidden_layers, "vocabulary": model.config.vocab_size}
-    facts |= {"weights": job.weights, "held_bytes": sum(map(held_bytes, model.parameters()))}
+    facts |= {"weights": job.weights, "held_bytes": sum(map(stored_bytes, model.parameters()))}
     facts |= {"quantize_seconds": quantizing} | (_saving(model) if job.is_saved else {})
     rows, runs = [], []
     for case in job.cases:
@@ -92,10 +90,12 @@ def _work(job: Job, building: Any, parent: Connection) -> list[Row]:
     read = [weight for weight in model.parameters() if weight is not model.get_input_embeddings().weight]
     read += [model.lm_head.weight] * model.config.tie_word_embeddings
     for row, run, case in zip(rows, runs, job.cases, strict=True):
-        row["tokens_per_second"] = case.tokens * _steps_per_second(run, case)
-        row["machine"] = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} CPU threads"
+        row["tokens_per_second"] = case.tokens * steps_per_second(run, *_counts(run, case))
+        row["machine"] = machine(DEVICE)
         if case.tokens == 1 and job.model in MODELS:
-            row["share_of_bandwidth"] = sum(map(held_bytes, read)) * row["tokens_per_second"] / read_bytes_per_second()
+            row["share_of_bandwidth"] = (
+                sum(map(stored_bytes, read)) * row["tokens_per_second"] / read_bytes_per_second()
+            )
     return rows
 
 

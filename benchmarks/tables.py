@@ -41,7 +41,7 @@ def speeds(jobs: dict[str, Cases]) -> str:
     floats = {driver: row["tokens_per_second"] for driver, row in jobs.pop("float").items()}
     fastest = max(speed for driver, speed in floats.items() if not driver.endswith("prefill"))
     first = next(iter(jobs.values()))
-    base = {driver: floats.get(driver, fastest) for driver in COLUMNS if "tokens_per_second" in first.get(driver, ())}
+    base = {driver: floats.get(driver, fastest) for driver in COLUMNS if driver in first}
     rows = [["float, tokens/s", *(f"{each:,.0f}" for each in base.values()), *[""] * len(_chores(first))]]
     for weights, cases in jobs.items():
         ratios = (f"{cases[driver]['tokens_per_second'] / speed:.2f}" for driver, speed in base.items())
@@ -55,7 +55,7 @@ def growth(jobs: list[Cases]) -> str:
         found = {f"{heading}, s": each for heading, each in _chores(cases).items()}
         found["First call, s"] = decoding["first_call_seconds"]
         found["Prefill, ms"] = 1000 * prefill["prompt"] / prefill["tokens_per_second"]
-        return found | ({"Step, ms": 1000 / decoding["tokens_per_second"]} if "tokens_per_second" in decoding else {})
+        return found | {"Step, ms": 1000 / decoding["tokens_per_second"]}
 
     base, *others = map(times, jobs)
     names = (f"10 times the {each}" for each in ("context", "vocabulary", "layers"))

@@ -79,7 +79,8 @@ def _bytes_product(x: Tensor, fmt: Format, codes: Tensor, scale: Tensor) -> Tens
     elif not fmt.is_e4m3 and len(x) < 32:
         y = torch._weight_int8pack_mm(rounded.bfloat16(), codes, torch.ones(fmt.N, dtype=torch.bfloat16, device="cpu"))
     else:
-        rounded = _values(rounded.view(torch.int8), fmt).to(dtype) * (2.0**16 if fmt.is_e4m3 else 1)
+        rounded = _values(rounded.view(torch.int8), fmt).to(dtype)
+        rounded = rounded * 2.0**16 if fmt.is_e4m3 else rounded
         y = _by_panel(rounded, fmt, lambda rows: _values(codes[rows], fmt).to(dtype).T)
     return y.float().mul_(unit).mul_(scale.T)
 

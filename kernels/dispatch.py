@@ -104,6 +104,10 @@ def attention(step: Attention) -> Tensor:
     return importlib.import_module("qcompile.kernels.gpu_attention").attention(step)
 
 
+def argmax(x: Tensor) -> Tensor:
+    return importlib.import_module("qcompile.kernels.argmax").argmax(x) if x.is_cuda else x.argmax(-1, keepdim=True)
+
+
 def embedding(index: Tensor, fmt: Format, parts: list[Tensor], dtype: torch.dtype, scale: Tensor | float) -> Tensor:
     shape = (*index.shape, fmt.K)
     if index.numel() == 0:

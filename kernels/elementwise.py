@@ -1,6 +1,6 @@
 """Norms and epilogues in float32: as functions that other kernels call, and as kernels for where none does.
 
-    norm_kernel       y[m] = norm(x[m])[order] * columns + residual    one block to a row
+    norm_kernel       y[m] = norm(x[m])[order] * columns + residual    a block to each `PIECE` of a row
     epilogue_kernel   y = activation(y) * other + residual             in place
 
 The functions name no layout, so Gluon kernels call them too.
@@ -66,21 +66,25 @@ def activate(y: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 @triton.jit
 def norm_kernel(Y: tl.tensor, X: tl.tensor, Gain: tl.tensor, Shift: tl.tensor, Columns: tl.tensor, Residual: tl.tensor,
                 Order: tl.tensor, eps: tl.float32, K: tl.constexpr, KIND: tl.constexpr, PLUS_ONE: tl.constexpr,
-                BLOCK: tl.constexpr, CHAINED: tl.constexpr) -> None:  # fmt: skip
+                PIECE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr) -> None:  # fmt: skip
     """With an order, there are no column scales."""
     chain.release(CHAINED)
-    k = tl.arange(0, BLOCK)
-    at = tl.program_id(0).to(tl.int64) * K + k
+    k, start = tl.program_id(1) * PIECE + tl.arange(0, PIECE), tl.program_id(0).to(tl.int64) * K
+    if PIECE == BLOCK:
+        k = tl.arange(0, BLOCK)
+    at = start + k
     if CHAINED and Gain is not None:
-        chain.prefetch(Gain, tl.where(tl.program_id(0) == 0, K, 0))
+        chain.prefetch(Gain, tl.where(tl.program_id(0) + tl.program_id(1) == 0, K, 0))
     if CHAINED and Columns is not None:
         chain.prefetch(Columns, tl.where(tl.program_id(0) == 0, K, 0))
     source = k if Order is None else tl.load(Order + k, mask=k < K, other=0)
     chain.wait(CHAINED)
-    x = tl.load(X + tl.program_id(0).to(tl.int64) * K + source, mask=k < K, other=0.0).to(tl.float32)
+    x = tl.load(X + start + source, mask=k < K, other=0.0).to(tl.float32)
     residual = 0.0 if Residual is None else tl.load(Residual + at, mask=k < K).to(tl.float32)
     if KIND is not None:
-        mean, factor = statistics(x, k < K, eps, K, KIND)
+        every = tl.arange(0, BLOCK)
+        row = x if PIECE == BLOCK else tl.load(X + start + every, mask=every < K, other=0.0).to(tl.float32)
+        mean, factor = statistics(row, every < K, eps, K, KIND)
         x = (x - mean) * factor
     tl.store(Y + at, amplify(x, Gain, Shift, Columns, source, k < K, PLUS_ONE) + residual, mask=k < K)
 

@@ -10,7 +10,7 @@ from qcompile.kernels.fusion import NO_NORM, Epilogue, Norm
 from qcompile.kernels.launch import Card, Launch, checks, constants
 from qcompile.kernels.portable import gather_kernel
 from qcompile.kernels.rounding import round_matrix_kernel, round_rows_kernel
-from qcompile.kernels.tiles import Shape, power_of_two
+from qcompile.kernels.tiles import FEW_ROWS, Shape, power_of_two
 
 
 def gather_launch(
@@ -26,8 +26,12 @@ def gather_launch(
     )
 
 
+def _row_block(x: Tensor) -> int:
+    return max(power_of_two(x.shape[1]), 16)
+
+
 def _row_launch(card: Card, kernel: object, x: Tensor, *arguments: object) -> Launch:
-    block = max(power_of_two(x.shape[1]), 16)
+    block = _row_block(x)
     warps = min(max(block // 512, 1), 16)
     options = {"num_warps": warps, "launch_pdl": card.chains, "maxnreg": 64 if block <= 2**14 else 128}
     return Launch(kernel, (len(x),), (*arguments, block, card.chains), options)
@@ -39,7 +43,10 @@ def norm_launch(
 ) -> Launch:  # fmt: skip
     kind, eps, gain, shift, plus_one = norm or NO_NORM
     tensors = (y, x, gain, shift, columns, residual, order)
-    return _row_launch(card, norm_kernel, x, *tensors, eps, x.shape[1], kind, plus_one)
+    # Scattered loads are slow, so those of a few rows are shared among multiprocessors.
+    piece = min(_row_block(x), 512) if order is not None and len(x) <= FEW_ROWS else _row_block(x)
+    launch = _row_launch(card, norm_kernel, x, *tensors, eps, x.shape[1], kind, plus_one, piece)
+    return launch._replace(grid=(len(x), ceil_div(x.shape[1], piece)))
 
 
 def round_rows_launch(

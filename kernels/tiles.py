@@ -158,8 +158,11 @@ def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1
         most_warps, depth, registers = 8, 0, 96  # decoding, not loading, is what takes the time
     if rows == sides == 1 and shape.decoding.family == "lattice" and plenty:
         depth, registers = 1, 96
-    if rows == sides == 1 and shape.decoding.family == "affine" and (shares, factors) == (8, 0) and N <= 4224:
-        most_warps = 8  # After attention, the weights have come already, and one step is sooner done than two.
+    follows_attention = (
+        rows == sides == 1 and (shape.decoding.family, shares, factors) == ("affine", 8, 0) and N <= 4224
+    )
+    if follows_attention:
+        most_warps = 8  # The weights have come already, and one step is sooner done than two.
     if strips < sides:
         strips, depth = sides, depth // 2
     warps = min(most_warps, power_of_two(shares))
@@ -167,7 +170,7 @@ def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1
         warps = 4  # too many of eight would idle in the last step
     steps = ceil_div(shares, warps)
     depth = 0 if steps > LONGEST_UNROLL else min(depth, steps)
-    if rows == 1 and strips == 1 and depth < 2 and registers == 128:
+    if rows == 1 and strips == 1 and depth < 2 and registers == 128 and not follows_attention:
         registers = 80
     if rows == sides == 1 and factors == 2 and registers == 128 and not (plenty or long):
         registers = 168  # or it spills

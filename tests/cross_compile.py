@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from qcompile.formats.format import PER_ROW_SCHEMES, Format
 from qcompile.formats.packed import part_specs
 from qcompile.formats.stacks import Choice
-from qcompile.kernels import gpu, gpu_attention
+from qcompile.kernels import argmax, gpu, gpu_attention
 from qcompile.kernels.few_rows import few_rows_kernel
 from qcompile.kernels.fusion import Attention, Epilogue, Layer, Norm
 from qcompile.kernels.launch import Card, Launch
@@ -101,6 +101,7 @@ def others(card):
         yield gpu.gather_launch(card, y, index, fmt, parts_of(fmt), 2.0)
     yield gpu.norm_launch(card, y, x, Norm("layer", 1e-5, y, y), y, y)
     yield gpu.norm_launch(card, y, y, None, None, y)
+    yield from argmax.launches(card, y.long(), y)
     yield gpu.epilogue_launch([y, y], Epilogue("silu", 0, y))
     yield gpu.round_matrix_launch(y.T.contiguous().T.to(torch.int8), y, y)
 

@@ -8,7 +8,7 @@ import transformers
 
 import qcompile
 from qcompile import ops
-from qcompile.backend import decode_steps, effects
+from qcompile.backend import cuda_graphs, decode_steps, effects
 from qcompile.testing import tolerance, twin_of
 from support import DEVICE, compiled, relative_error, tiny_llama
 
@@ -65,3 +65,17 @@ def test_model_compile_reaches_transformers_generate_and_is_never_stale(cache, c
         model.lm_head.weight.data.neg_()
     assert bool(captures) == (cache == "static" and DEVICE.type == "cuda")
     assert effects.makes_a_cache(seen[cache == "dynamic"])
+
+
+@pytest.mark.gpu
+def test_a_graph_outlives_the_freeing_of_cublas_workspaces():
+    """Inductor frees them all when it captures. A long, thin product keeps partial sums there."""
+    x, w = (torch.randn(size, 2**16, device=DEVICE, dtype=DTYPE) for size in (16, 64))
+    expected = cuda_graphs.warm_up(lambda: x @ w.T)
+    captured = cuda_graphs.Captured(lambda: x @ w.T, DEVICE)
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    others = [torch.zeros(2**25, device=DEVICE, dtype=torch.uint8) for _ in range(4)]
+    captured.replay()
+    assert torch.equal(captured.result, expected)
+    assert not any(each.any() for each in others)

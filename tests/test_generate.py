@@ -13,10 +13,13 @@ from torch._dynamo.utils import counters
 from torch._inductor.compile_fx import compile_fx
 
 import qcompile
-from qcompile.generation import loop
-from qcompile.generation.sampling import Sampler, best_of
+from qcompile import ops
+from qcompile.generation import loop, replay
+from qcompile.generation.sampling import Sampler
+from qcompile.generation.step import Step, step_of
+from qcompile.kernels.argmax import argmax
 from qcompile.testing import tolerance, twin_of
-from support import DEVICE, compiled, quantized, relative_error, tiny_llama
+from support import DEVICE, KERNEL_DTYPES, compiled, quantized, relative_error, tiny_llama
 
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
 LOGITS = {"return_dict_in_generate": True, "output_logits": True, "eos_token_id": None}
@@ -97,14 +100,69 @@ def test_other_families_match_their_twins_past_a_sliding_window(family, changes,
     assert_each_step_matches(twin_of(model), output, inputs)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("layers", "compiles"), [(2, 1), (32, 0)])
-def test_a_step_that_is_nearly_all_fused_does_not_wait_for_inductor(layers, compiles):
-    model, inputs = qcompile.quantize(tiny_llama(DTYPE, num_hidden_layers=layers)), prompt(9, 4)
-    with patch("qcompile.backend.entry.compile_fx", wraps=compile_fx) as inductor:
-        output = qcompile.generate(model, **inputs, max_new_tokens=12, **LOGITS)
-    assert inductor.call_count == compiles
+@pytest.mark.parametrize("lengths", [(9, 4), pytest.param((9,), marks=pytest.mark.gpu)])
+def test_inductor_sees_only_the_opening_of_a_step_that_is_nearly_all_fused(lengths, monkeypatch):
+    model, inputs = (
+        qcompile.quantize(tiny_llama(DTYPE, num_hidden_layers=32 if DEVICE.type == "cuda" else 1)),
+        prompt(*lengths),
+    )
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr("qcompile.backend.entry.is_nearly_all_fused", lambda program: True)
+    monkeypatch.setattr(loop, "GROWTH", 50)
+    with patch("qcompile.backend.opening.compile_fx", wraps=compile_fx) as inductor:
+        output = qcompile.generate(model, **inputs, max_new_tokens=70, **LOGITS)
+    ((opening, _),) = (call.args for call in inductor.call_args_list)
+    targets = {node.target for node in opening.graph.nodes}
+    assert torch.ops.aten.cos.default in targets
+    assert not targets & {ops.linear, ops.fused_linear, ops.attention}
     assert_each_step_matches(twin_of(model), output, inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_a_call_replays_the_last_ones_graph_only_while_that_is_right(is_packed, monkeypatch):
+    model, steps, plain = tiny_llama(DTYPE, initializer_range=0.1), [], replay.Captured
+    model = qcompile.quantize(model) if is_packed else model
+    monkeypatch.setattr(replay, "Captured", lambda work, device: steps.append(type(work.func)) or plain(work, device))
+
+    def captures(*lengths):
+        steps.clear()
+        inputs = prompt(*lengths)
+        output = qcompile.generate(model, **inputs, max_new_tokens=9, **LOGITS)
+        assert_each_step_matches(twin_of(model), output, inputs)
+        return steps.count(Step)
+
+    assert [captures(200), captures(3), captures(600), captures(5, 2), captures(4, 7), captures(8)] == [
+        1,
+        0,
+        1,
+        1,
+        0,
+        1,
+    ]
+    other = tiny_llama(DTYPE, initializer_range=0.1)
+    other = qcompile.quantize(other) if is_packed else other
+    model.lm_head.weight, other.lm_head.weight = other.lm_head.weight, model.lm_head.weight
+    captures(8)
+    model.model.norm.weight.data.neg_()
+    captures(8)
+    model.model.norm.variance_epsilon = 100.0
+    assert [captures(8), captures(8)] == [1, 0]
+    with torch.inference_mode():
+        qcompile.generate(model, **prompt(8), max_new_tokens=9, eos_token_id=None)
+    assert captures(8) == 1
+    monkeypatch.setattr("qcompile.generation.step.MOST_KEPT_BYTES", 1000)
+    assert [captures(8), captures(8)] == [0, 1]
+
+
+@pytest.mark.gpu
+def test_what_a_call_keeps_goes_with_the_model():
+    model = qcompile.quantize(tiny_llama(DTYPE, num_hidden_layers=1))
+    qcompile.generate(model, **prompt(5), max_new_tokens=9, eos_token_id=None)
+    held = weakref.ref(step_of(model, {}).kept[0].cache.states[0])
+    del model
+    gc.collect()
+    assert held() is None
 
 
 def test_new_lengths_and_settings_do_not_recompile(model):
@@ -257,8 +315,16 @@ def test_calls_hold_on_to_no_memory(model):
     assert sizes[-1] == sizes[2]
 
 
-@pytest.mark.parametrize("width", [1, 128, 1001])
-def test_the_best_token_is_argmaxs_with_ties_and_nan(width):
-    scores = torch.randint(40, (5, width), device=DEVICE).bfloat16()
-    scores[0], scores[1, width // 2], scores[2, -1] = -torch.inf, torch.nan, 99
-    assert torch.equal(best_of(scores), scores.argmax(-1, keepdim=True))
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
+@pytest.mark.parametrize("width", [1, 1024, 2500])
+def test_the_best_token_is_argmaxs_with_ties_signs_and_nan(width, dtype):
+    scores = torch.randint(-40, 40, (7, width), device=DEVICE).to(dtype)
+    scores[0], scores[1, width // 2], scores[2, -1], scores[3], scores[4] = (
+        -torch.inf,
+        torch.nan,
+        99,
+        scores[3] - 50,
+        -0.0,
+    )
+    scores[1, 0], scores[4, -1] = torch.inf, 0.0
+    assert torch.equal(argmax(scores), scores.argmax(-1, keepdim=True))

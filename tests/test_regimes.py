@@ -58,13 +58,13 @@ def test_column_scales_are_applied_with_any_norm(scheme, kind, rows):
 @pytest.mark.parametrize("rows", [1, 19])
 @pytest.mark.parametrize(
     "fmt",
-    [Format(4, 48, 208, 32, "tiled", permuted=True), Format(8, 48, 208, 128, "tiled", torch.float32, grid="float8")],
+    [Format(4, 48, 592, 32, "tiled", permuted=True), Format(8, 48, 208, 128, "tiled", torch.float32, grid="float8")],
     ids=["act-order", "block fp8"],
 )
 def test_formats_from_checkpoints_are_fused_too(fmt, rows):
     for dtype in KERNEL_DTYPES:
-        norm = Norm("layer", 1e-5, randn(208, dtype=dtype), randn(208, dtype=dtype))
-        check_fused(randn(rows, 208, dtype=dtype), [fmt] * 2, True, norm, "silu", 0)
+        norm = Norm("layer", 1e-5, randn(fmt.K, dtype=dtype), randn(fmt.K, dtype=dtype))
+        check_fused(randn(rows, fmt.K, dtype=dtype), [fmt] * 2, True, norm, "silu", 0)
 
 
 @pytest.mark.parametrize(("widths", "gate"), [([14336] * 2, 0), ([28672], None)])

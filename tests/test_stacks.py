@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 
 import qcompile
 from qcompile import ops, passes
@@ -220,8 +221,10 @@ def test_a_model_exports_to_onnx(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", ["grouped_mm", "batched_mm"])
-def test_a_decode_step_is_one_cuda_graph(way):
-    small, prompt = quantized(moe(torch.bfloat16)), tokens()
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_decode_step_is_one_cuda_graph(way, batch):
+    small, prompt = quantized(moe(torch.bfloat16)), tokens()[:batch]
+    small.model.layers[0].mlp.gate.weight.data.normal_(0, 0.1)  # so that the experts' shares differ
     small.set_experts_implementation(way)
     settings = {"max_new_tokens": 12, "min_new_tokens": None, "eos_token_id": None, "do_sample": False}
     out = qcompile.generate(small, prompt, **settings, return_dict_in_generate=True, output_logits=True)
@@ -242,3 +245,19 @@ def test_a_replay_follows_a_new_choice(spelling, rows):
     choice.random_(E)
     graph.replay()
     assert relative_error(y, twin_of(small)(x, choice)) < tolerance(x.dtype, DEVICE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@torch.no_grad()
+def test_small_float_products_beside_a_stack_need_no_cublas(dtype):
+    def body(m, x, choice):
+        return m.stack(x, choice), m.router(x[:1]), (x[0, :, None] @ x[1:2]).view(-1)
+
+    stack, (x, choice) = quantized(experts(SPELLINGS["columns"][0]), example()), example()
+    model, x = Function(body, stack=stack, router=nn.Linear(K, 4)).to(DEVICE, dtype), x.to(dtype)
+    found, codes = run_and_get_code(compiled(model), x, choice)
+    assert "extern_kernels." not in "".join(codes)
+    for each, expected in zip(found, model(x, choice), strict=True):
+        assert (each.shape, each.dtype) == (expected.shape, dtype)
+        assert relative_error(each, expected) < tolerance(dtype, DEVICE)

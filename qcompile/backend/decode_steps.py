@@ -85,7 +85,7 @@ class Replayer:
             if len(self.graphs) > KEPT:
                 self.graphs.popitem(last=False)
             if not isinstance(graph, tuple):
-                return warm_up(lambda: compiled(*inputs), self.device)
+                return warm_up(lambda: compiled(*inputs))
             captured, buffers = graph
             for buffer, i in zip(buffers, self.copied, strict=True):
                 buffer.copy_(inputs[i])

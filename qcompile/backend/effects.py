@@ -60,7 +60,7 @@ def needs_host(program: Program) -> bool:
 
 
 def is_nearly_all_fused(program: Program) -> bool:
-    """Whether a step on a GPU has so few other launches that fusing them would gain a few percent at most."""
+    """Whether a step on a GPU has so few other launches that they cannot be part of every layer."""
     fused = list(program.calls(ops.linear, ops.fused_linear, ops.attention, ops.add_norm))
     others = [
         node

@@ -3,7 +3,7 @@
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,11 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from qcompile import ops, passes
-from qcompile.backend import cpu_graphs, frames, routers
+from qcompile.backend import cpu_graphs, frames, gpu_graphs
 from qcompile.backend.binder import Binder, Binding, verdict
 from qcompile.backend.decode_steps import Replayer
 from qcompile.backend.effects import is_nearly_all_fused, makes_a_cache, written_or_returned
+from qcompile.backend.opening import compile_opening
 from qcompile.backend.retrace import retrace
 from qcompile.formats.transforms import input_parts
 from qcompile.options import Options
@@ -125,7 +126,9 @@ def _compile(
         if not node.users:
             program.graph.erase_node(node)
     cpu_graphs.hide_indices(program)
-    routers.sort_instead_of_topk(program)
+    gpu_graphs.multiply_outer_products(program)
+    gpu_graphs.sum_routers_products(program)
+    gpu_graphs.sort_instead_of_topk(program)
     module = program.module
     module.meta["dynamo_compile_id"] = captured.meta["dynamo_compile_id"]
     module._param_name_to_source = {}  # type: ignore[assignment]
@@ -135,8 +138,9 @@ def _compile(
     if floats:
         frames.keep_below_recompile_limit(captured)
     replayer = None if options.cudagraphs is False or mode == "max-autotune-no-cudagraphs" else Replayer.of(program)
-    compiled: Any = module.forward
-    if not (may_skip_inductor and is_nearly_all_fused(program)):
+    if may_skip_inductor and is_nearly_all_fused(program):
+        compiled: Any = compile_opening(program)
+    else:
         settings = _inductor_settings(program, mode, replayer is not None)
         with TracingContext.get().fake_mode, torch.inference_mode(False):  # type: ignore[union-attr]
             fakes = [torch.empty(value(n).shape, dtype=value(n).dtype, device=value(n).device) for n in parts]
@@ -174,7 +178,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     name: str | None = None,
     may_skip_inductor: bool = False,
-) -> Callable[..., Any]:
+) -> Binder:
     """`may_skip_inductor` is for a caller that replays the graph itself, and so does not feel the host's cost."""
     program = _program(captured, inputs, Options.parse(options or {}))
     before = program.graph.find_nodes(op="placeholder")

@@ -13,7 +13,7 @@ from qcompile.bench.loops import Run, backend_of, own_loop
 from qcompile.calibration.samples import writes_text
 
 REPEATS = 3
-SHORT = 4  # steps of a run whose time is taken off a long one's, which leaves out what each does only once
+SHORT = 4  # steps of a short run
 
 
 class Figures(NamedTuple):
@@ -23,12 +23,12 @@ class Figures(NamedTuple):
     decode_tokens_per_second: float | None
 
 
-def held_bytes(tensor: Any) -> int:
+def stored_bytes(tensor: Any) -> int:
     """Of any library's weight."""
     if not hasattr(tensor, "__tensor_flatten__"):
         scales = getattr(tensor, "quant_state", None)  # bitsandbytes keeps them beside the codes
         return tensor.nbytes + (scales.absmax.nbytes if scales else 0)
-    return sum(held_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return sum(stored_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -43,10 +43,18 @@ def least_seconds(work: Callable[[], object]) -> float:
     return min(seconds(work) for _ in range(REPEATS))
 
 
-def steps_per_second(run: Run, steps: int) -> float:
-    """Of a run that has been compiled."""
-    short, long = (least_seconds(functools.partial(run, count)) for count in (SHORT, SHORT + steps))
-    return steps / (long - short) if long > short else (SHORT + steps) / long
+def steps_per_second(run: Run, short: int, long: int) -> float:
+    """Of a run that has been compiled. The short run's time is taken off, to leave out what each does only once.
+
+    Where that would leave little but noise, the whole of the long run counts, which can only understate the speed.
+    """
+    base, whole = (least_seconds(functools.partial(run, count)) for count in (short, long))
+    return (long - short) / (whole - base) if whole > 1.25 * base else long / whole
+
+
+def machine(device: torch.device | str) -> str:
+    is_gpu = torch.device(device).type == "cuda"
+    return torch.cuda.get_device_name(device) if is_gpu else f"{torch.get_num_threads()} CPU threads"
 
 
 @torch.no_grad()
@@ -56,8 +64,8 @@ def measure(model: Any, prompt: Tensor, steps: int) -> Figures:
     inputs, first_call, decode = texts.model_inputs(model, prompt), None, None
     if writes_text(model) and model._can_compile_fullgraph:
         run, inputs = own_loop(model, prompt, SHORT + steps), inputs | {"logits_to_keep": 1}
-        first_call, decode = seconds(lambda: run(SHORT)), len(prompt) * steps_per_second(run, steps)
+        first_call, decode = seconds(lambda: run(SHORT)), len(prompt) * steps_per_second(run, SHORT, SHORT + steps)
     fast = torch.compile(model, backend=backend_of(model), mode="reduce-overhead", dynamic=False)
     first_prefill = seconds(lambda: fast(**inputs))
     prefill = prompt.numel() / min(least_seconds(lambda: fast(**inputs)) for _ in range(2))  # a CUDA graph starts late
-    return Figures(sum(map(held_bytes, model.parameters())), first_call or first_prefill, prefill, decode)
+    return Figures(sum(map(stored_bytes, model.parameters())), first_call or first_prefill, prefill, decode)

@@ -64,14 +64,12 @@ def run(arguments: argparse.Namespace) -> None:
             models.announce(f"{name} is left out, since it failed: {str(error).strip().partition(chr(10))[0]}")
         del model
         gc.collect()
-    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    machine = measuring.machine(device)
     title = f"{arguments.model} on {machine}, {arguments.batch} x {arguments.prompt} tokens"
     print(f"{title}\n{showing.table(results)}")
     if arguments.json:
-        settings = {key: getattr(arguments, key) for key in ("model", "batch", "prompt", "steps")} | {
-            "machine": machine
-        }
+        settings = {key: getattr(arguments, key) for key in ("model", "batch", "prompt", "steps")}
         figures = {name: each._asdict() for name, each in results.items()}
-        arguments.json.write_text(json.dumps(settings | {"results": figures}, indent=1) + "\n")
+        arguments.json.write_text(json.dumps(settings | {"machine": machine, "results": figures}, indent=1) + "\n")
     if arguments.chart:
         showing.draw(results, title, arguments.chart)

@@ -1,6 +1,7 @@
 """The decoding loop, as the function that transformers' `generate` calls once it has prepared everything."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -57,22 +58,22 @@ class Loop:
     step: Step
     streamer: Any
     has_own_cache: bool  # whether the user passed one
-    cache: StepCache | None = None
+    inputs: Inputs | None = None  # of the latest step
     start: int = 1  # tokens in the cache when the steps begin
 
     def _inputs(
         self, source: Any, tokens: Tensor, arguments: dict[str, Any], length: int, room: int, release: bool
     ) -> Inputs:
         """For the step after `length` tokens, with `room` for more. The arguments are those of the prompt."""
-        capacity = round_up(length + room, 64)
+        # Coarse sizes let a call use the last one's graph, and cost one sequence little.
+        capacity = round_up(length + room, 512 if tokens.is_cuda and len(tokens) == 1 else 64)
         mask = tokens.new_ones((len(tokens), capacity), dtype=torch.bool)
         if (given := arguments.get("attention_mask")) is not None:
             mask[:, : given.shape[1]] = given
         positions = arguments.get("position_ids")
         if positions is not None:
             positions = (positions[:, -1:] + 1 + length - self.start).expand(len(tokens), 1).clone()
-        self.cache = StepCache(source, length, capacity, release)
-        return Inputs(tokens, positions, mask, self.cache, _cache_name(arguments))
+        return Inputs(tokens, positions, mask, StepCache(source, length, capacity, release), _cache_name(arguments))
 
     def _try_step(self, model: Any, prompt: Tensor, arguments: dict[str, Any]) -> None:
         """Compiles the step on a cache of its own, to learn whether it is whole before the user's cache is touched."""
@@ -99,16 +100,13 @@ class Loop:
             room = min(end - length, max(length, GROWTH))
             # transformers keeps a static cache of its own making for the next call.
             release = length > self.start or (not keeps and type(source) is transformers.DynamicCache)
-            inputs = self._inputs(source, tokens, arguments, length, room, release)
-
-            def work(inputs: Inputs = inputs) -> Tensor:
-                logits = self.step(model, inputs)
-                tokens.copy_(sampler(logits))
-                return logits
-
-            results = replay.repeated(work, tokens.device, lambda: bool(self.step.is_whole))
-            yield from ((tokens, logits) for logits in itertools.islice(results, room))
-            source, length = inputs.cache, length + room
+            self.inputs = self.step.in_kept_memory(self._inputs(source, tokens, arguments, length, room, release))
+            tokens, room = self.inputs.tokens, min(end, self.inputs.mask.shape[1]) - length
+            step = functools.partial(self.step, model, self.inputs)
+            results = self.inputs.graph.repeat(step, tokens.device, lambda: bool(self.step.is_whole))
+            chosen = replay.after_each(results, lambda logits, tokens=tokens: tokens.copy_(sampler(logits)))  # type: ignore[misc]
+            yield from ((tokens, logits) for logits in itertools.islice(chosen, room))
+            source, length = self.inputs.cache, length + room
 
     def __call__(
         self, model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any,
@@ -146,8 +144,10 @@ class Loop:
                 running = {row for row in running if columns[-1][row] not in ends}
                 if not running:
                     break
-        if keeps and len(columns) > 1 and self.cache is not None:
-            self.cache.append_to(cache, self.start, self.start + len(columns) - 1)
+        if self.inputs is not None:
+            if keeps:
+                self.inputs.cache.append_to(cache, self.start, self.start + len(columns) - 1)
+            self.step.keep(self.inputs)
         if self.streamer is not None:
             self.streamer.end()
         sequences = torch.cat([input_ids, torch.tensor(columns, device=input_ids.device).T], dim=1)

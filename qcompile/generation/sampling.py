@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from qcompile.formats.bits import pad_to, round_up
+from qcompile.kernels import dispatch
 
 # These treat a row's scores as a set, so they give the same on its few best as on all of it.
 WARPERS = (
@@ -21,16 +21,7 @@ PROCESSORS = (
     transformers.MinNewTokensLengthLogitsProcessor,
     *WARPERS,
 )
-RUN = 128
 TIES = 64  # top-k keeps scores that equal the k-th; this many are looked for
-
-
-def best_of(scores: Tensor) -> Tensor:
-    """`argmax` in two rounds. On a GPU, torch gives a whole row to one block, which takes 30 microseconds."""
-    runs = pad_to(scores, len(scores), round_up(scores.shape[1], RUN), -torch.inf).unflatten(1, (-1, RUN))
-    peaks, places = runs.max(-1)
-    run = peaks.argmax(-1, keepdim=True)
-    return places.gather(1, run).add_(run, alpha=RUN)
 
 
 class Sampler:
@@ -74,7 +65,7 @@ class Sampler:
     def __call__(self, logits: Tensor) -> Tensor:
         """Tokens `[B, 1]` from logits `[B, vocabulary]`."""
         scores = self._scores(logits)
-        tokens = self._draw(scores) if self.samples else best_of(scores)
+        tokens = self._draw(scores) if self.samples else dispatch.argmax(scores)
         if self.ends is not None and len(tokens) > 1:  # a single row is never continued past its end
             tokens = torch.where(self.ended, self.padding, tokens)
             self.ended |= (tokens == self.ends).any(1, keepdim=True)

@@ -3,18 +3,23 @@
 import functools
 import types
 import weakref
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 
 from qcompile.backend import frames
 from qcompile.backend.effects import needs_host
 from qcompile.backend.entry import backend
+from qcompile.generation import replay
 from qcompile.generation.cache import StepCache
 from qcompile.options import Options
 from qcompile.plan.program import Program
+
+MOST_KEPT_BYTES = 2**29  # of a step's inputs, from one call to the next
 
 
 class NeedsHost(RuntimeError):
@@ -24,6 +29,12 @@ class NeedsHost(RuntimeError):
 def _refuse_host_work(program: Program) -> None:
     if needs_host(program):
         raise NeedsHost("the step reads values on the host, or spans several devices")
+
+
+def _compile(captured: GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
+    binder = backend(captured, inputs, options=options, may_skip_inductor=True)
+    binder.compiled = functools.partial(replay.noticed, binder.compiled)
+    return binder
 
 
 def _forward(model: nn.Module, inputs: dict[str, Any], cache: StepCache, counters: list[Tensor]) -> Tensor:
@@ -57,6 +68,10 @@ class Inputs:
         for tensor in (self.tokens, self.mask, *self.counters[1:], *self.cache.states):
             if len(tensor) > 1:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        self.tensors = [self.tokens, self.mask, *self.counters, *self.cache.states]
+        self.graph = replay.StepGraph()
+        stream = torch.cuda.current_stream(self.tokens.device) if self.tokens.is_cuda else None
+        self.kind = self.cache_name, stream, [(each.shape, each.dtype, each.is_inference()) for each in self.tensors]
 
 
 @dataclass
@@ -69,8 +84,25 @@ class Step:
         own = types.FunctionType(_forward.__code__.replace(), _forward.__globals__)
         passes = [*Options.parse(self.options).passes, _refuse_host_work]
         options: dict[str, Any] = self.options | {"passes": passes, "cudagraphs": False}
-        compiler = functools.partial(backend, may_skip_inductor=True)
-        self.compiled = torch.compile(own, backend=compiler, fullgraph=True, dynamic=False, options=options)
+        self.compiled = torch.compile(own, backend=_compile, fullgraph=True, dynamic=False, options=options)
+        self.kept: deque[Inputs] = deque(maxlen=1)
+
+    def keep(self, inputs: Inputs) -> None:
+        """For their graph's sake. Not under autocast, whose copies of weights end with it."""
+        is_small = sum(each.nbytes for each in inputs.tensors) <= MOST_KEPT_BYTES
+        if inputs.graph.captured and is_small and not torch.is_autocast_enabled("cuda"):
+            self.kept.append(inputs)
+
+    def in_kept_memory(self, inputs: Inputs) -> Inputs:
+        """The same values, where the last call's graph reads them if they fit there. No other call gets that memory."""
+        try:
+            kept = self.kept.pop()
+        except IndexError:
+            return inputs
+        if kept.kind != inputs.kind:
+            return inputs
+        torch._foreach_copy_(kept.tensors, inputs.tensors)
+        return kept
 
     def __call__(self, model: nn.Module, inputs: Inputs) -> Tensor:
         if self.is_whole is not False:
