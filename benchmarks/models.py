@@ -22,7 +22,7 @@ from timing import one_thread, read_bytes_per_second
 
 import qcompile
 from qcompile.bench.loops import Run
-from qcompile.bench.measuring import machine, seconds, steps_per_second, stored_bytes
+from qcompile.bench.measuring import machine, seconds, steps_per_second, tensor_bytes
 
 Row = dict[str, Any]
 LONG_RUN = 0.1 if DEVICE == "cuda" else 0.25  # seconds, where a case gives no counts
@@ -74,7 +74,7 @@ def _work(job: Job, building: Any, parent: Connection) -> list[Row]:
     with building:  # the floats of every model would not fit together
         model, quantizing = build(job.model, job.weights, job.layers, job.vocabulary)
     facts = {"model": job.model, "layers": model.config.num_hidden_layers, "vocabulary": model.config.vocab_size}
-    facts |= {"weights": job.weights, "held_bytes": sum(map(stored_bytes, model.parameters()))}
+    facts |= {"weights": job.weights, "held_bytes": sum(map(tensor_bytes, model.parameters()))}
     facts |= {"quantize_seconds": quantizing} | (_saving(model) if job.is_saved else {})
     rows, runs = [], []
     for case in job.cases:
@@ -94,7 +94,7 @@ def _work(job: Job, building: Any, parent: Connection) -> list[Row]:
         row["machine"] = machine(DEVICE)
         if case.tokens == 1 and job.model in MODELS:
             row["share_of_bandwidth"] = (
-                sum(map(stored_bytes, read)) * row["tokens_per_second"] / read_bytes_per_second()
+                sum(map(tensor_bytes, read)) * row["tokens_per_second"] / read_bytes_per_second()
             )
     return rows
 

@@ -27,9 +27,9 @@ def _has(*features: str) -> bool:
     return any(torch.cpu.get_capabilities().get(feature) for feature in features)
 
 
-def _float_dtype() -> torch.dtype:
-    """The one in which this processor multiplies fastest."""
-    return torch.bfloat16 if _has("avx512_bf16", "amx_bf16", "bf16") else torch.float32
+def _float_dtype(rows: int) -> torch.dtype:
+    """The one in which this processor multiplies fastest, the cast of the weights included."""
+    return torch.bfloat16 if rows >= 8 and _has("avx512_bf16", "amx_bf16", "bf16") else torch.float32
 
 
 def _panels(fmt: Format) -> list[slice]:
@@ -41,12 +41,12 @@ def _by_panel(x: Tensor, fmt: Format, decoded: Callable[[slice], Tensor]) -> Ten
     """`decoded` gives some rows of the weight, transposed."""
     y = x.new_empty((len(x), fmt.N))
     for rows in _panels(fmt):
-        torch.mm(x, decoded(rows)[:, : fmt.N - rows.start], out=y[:, rows])
+        torch.mm(x, decoded(rows)[:, : fmt.N - rows.start].to(x.dtype), out=y[:, rows])
     return y
 
 
 def _is_few(fmt: Format, rows: int) -> bool:
-    return rows < (64 if _float_dtype() == torch.bfloat16 else 96) * 4 // fmt.field_bits
+    return rows < 96 * 4 // fmt.field_bits
 
 
 def is_one_call(fmt: Format, rows: int) -> bool:
@@ -55,7 +55,7 @@ def is_one_call(fmt: Format, rows: int) -> bool:
 
 
 def _nibbles_product(x: Tensor, fmt: Format, parts: list[Tensor]) -> Tensor:
-    x, dtype = inputs.rounded(x, fmt.input_dtype), _float_dtype()
+    x, dtype = inputs.rounded(x, fmt.input_dtype), _float_dtype(len(x))
     if not _is_few(fmt, len(x)):
         x = pad_to(x.to(dtype), len(x), cpu.padded_width(fmt))
         return _by_panel(x, fmt, lambda rows: cpu.decode_transposed(fmt, parts[0], parts[1], rows, dtype))
@@ -67,13 +67,15 @@ def _nibbles_product(x: Tensor, fmt: Format, parts: list[Tensor]) -> Tensor:
 
 def _values(codes: Tensor, fmt: Format) -> Tensor:
     """With its fields moved to a float16's, an e4m3 number is 2**8 too small. This is ten times faster than a cast."""
-    return codes.short().bitwise_left_shift_(7).bitwise_and_(-0x4001).view(torch.half) if fmt.is_e4m3 else codes
+    if not fmt.is_e4m3:
+        return codes
+    return codes.short().bitwise_left_shift_(7).bitwise_and_(-0x4001).view(torch.half).float()
 
 
 def _bytes_product(x: Tensor, fmt: Format, codes: Tensor, scale: Tensor) -> Tensor:
     assert fmt.input_dtype is not None
     rounded, unit = inputs.round_rows(pad_to(x, len(x), cpu.padded_width(fmt)), fmt.input_dtype)
-    dtype = _float_dtype()
+    dtype = _float_dtype(len(x))
     if not fmt.is_e4m3 and _has("avx512_vnni") and fmt.K <= 2**16:  # without VNNI it is a plain loop
         y = torch._int_mm(rounded, codes.T)
     elif not fmt.is_e4m3 and len(x) < 32:
@@ -81,7 +83,7 @@ def _bytes_product(x: Tensor, fmt: Format, codes: Tensor, scale: Tensor) -> Tens
     else:
         rounded = _values(rounded.view(torch.int8), fmt).to(dtype)
         rounded = rounded * 2.0**16 if fmt.is_e4m3 else rounded
-        y = _by_panel(rounded, fmt, lambda rows: _values(codes[rows], fmt).to(dtype).T)
+        y = _by_panel(rounded, fmt, lambda rows: _values(codes[rows], fmt).T)
     return y.float().mul_(unit).mul_(scale.T)
 
 
@@ -93,7 +95,7 @@ def _streams_product(x: Tensor, fmt: Format, codes: Tensor, scale: Tensor, zero_
             return levels.mul_(by_column(fmt, scale[rows])).T
         return levels.unflatten(1, (fmt.groups, -1)).mul_(scale[rows, :, None].float()).flatten(1).T
 
-    return _by_panel(x.float(), fmt, decoded)
+    return _by_panel(x.to(_float_dtype(len(x))), fmt, decoded)
 
 
 def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> Tensor:

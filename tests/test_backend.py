@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import qcompile
@@ -273,3 +274,13 @@ def test_a_cpu_graph_calls_torchs_kernel_itself_at_a_few_rows(rows, calls):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         fast(x)
     assert sum(event.name.startswith("qcompile::") for event in profile.events()) == calls
+
+
+@torch.no_grad()
+def test_a_bfloat16_graph_calls_the_cpus_packed_kernel_itself_and_rounds_as_eager_does():
+    model = nn.Sequential(nn.Linear(128, 256, bias=False), nn.Linear(256, 128)).bfloat16()
+    x = torch.randn(2, 128).bfloat16()
+    small = quantized(model, x, scheme="int8")
+    y, (code,) = run_and_get_code(compiled(small), x)
+    assert torch.equal(y, small(x))
+    assert code.count("= torch.ops.qcompile.") == 1  # the one with a bias

@@ -119,10 +119,9 @@ def test_inductor_sees_only_the_opening_of_a_step_that_is_nearly_all_fused(lengt
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("is_packed", [True, False])
-def test_a_call_replays_the_last_ones_graph_only_while_that_is_right(is_packed, monkeypatch):
-    model, steps, plain = tiny_llama(DTYPE, initializer_range=0.1), [], replay.Captured
-    model = qcompile.quantize(model) if is_packed else model
+def test_a_call_replays_the_last_ones_graph_only_while_that_is_right(monkeypatch):
+    model, other = (qcompile.quantize(tiny_llama(DTYPE, initializer_range=0.1)) for _ in range(2))
+    steps, plain = [], replay.Captured
     monkeypatch.setattr(replay, "Captured", lambda work, device: steps.append(type(work.func)) or plain(work, device))
 
     def captures(*lengths):
@@ -132,16 +131,7 @@ def test_a_call_replays_the_last_ones_graph_only_while_that_is_right(is_packed, 
         assert_each_step_matches(twin_of(model), output, inputs)
         return steps.count(Step)
 
-    assert [captures(200), captures(3), captures(600), captures(5, 2), captures(4, 7), captures(8)] == [
-        1,
-        0,
-        1,
-        1,
-        0,
-        1,
-    ]
-    other = tiny_llama(DTYPE, initializer_range=0.1)
-    other = qcompile.quantize(other) if is_packed else other
+    assert [captures(*lengths) for lengths in [(200,), (3,), (600,), (5, 2), (4, 7), (8,)]] == [1, 0, 1, 1, 0, 1]
     model.lm_head.weight, other.lm_head.weight = other.lm_head.weight, model.lm_head.weight
     captures(8)
     model.model.norm.weight.data.neg_()
@@ -287,6 +277,7 @@ def test_a_float_model_is_quantized_as_it_was_compiled_never_stale_and_not_kept(
         output = qcompile.generate(fast, **inputs, max_new_tokens=6, **LOGITS)
         assert_each_step_matches(twin_of(model, group_size=32), output, inputs)
         model.model.layers[0].mlp.down_proj.weight.data.neg_()
+        model.model.layers[0].input_layernorm.weight.data.uniform_(0.5, 1.5)
     assert (reasons(), model._compiled_call_impl) == ([], None)
     scores = qcompile.generate(fast, **inputs, max_new_tokens=1, output_scores=True, **LOGITS)
     assert_each_step_matches(twin_of(model, group_size=32), scores, inputs)

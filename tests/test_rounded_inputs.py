@@ -105,8 +105,8 @@ def test_w4a8_weights_are_whole_int8_numbers_of_their_rows_unit(exponent, power,
 
 
 @pytest.mark.parametrize("features", [(), ("avx512_bf16", "avx512_vnni")])
-@pytest.mark.parametrize("rows", [1, 70, 600])
-@pytest.mark.parametrize("scheme", ["int4", "int8", *ROUNDING])
+@pytest.mark.parametrize("rows", [1, 20, 70, 600])
+@pytest.mark.parametrize("scheme", ["int4", "int8", "nf4", "sparse4", "e8p3", *ROUNDING])
 def test_each_cpu_route_matches_the_reference(scheme, rows, features, monkeypatch):
     monkeypatch.setattr(cpu, "_has", lambda *wanted: bool(set(wanted) & set(features)))
     monkeypatch.setattr(cpu, "PANEL", 1)

@@ -27,7 +27,9 @@ def hide_indices(program: Program) -> None:
 
 def _inline_linear(x: Tensor, parts: list[Tensor], format: str, bias: Tensor | None) -> Tensor:
     fmt, count = Format.parse(format), x.numel()
-    is_exact = x.dtype == torch.float32  # Inductor would skip 16-bit roundings, and so differ from an eager call
+    # Inductor would skip any 16-bit rounding around the kernel, and so differ from an eager call.
+    rounds_nothing = x.dtype == torch.bfloat16 and bias is None and not (fmt.column_scaled or fmt.input_dtype)
+    is_exact = x.dtype == torch.float32 or rounds_nothing
     if is_exact and fmt.layout == "cpu" and type(count) is int and cpu.is_one_call(fmt, count // fmt.K):
         return dispatch.linear(x, fmt, parts, bias)
     return whole_linear(x, parts, format, bias)

@@ -23,12 +23,12 @@ class Figures(NamedTuple):
     decode_tokens_per_second: float | None
 
 
-def stored_bytes(tensor: Any) -> int:
+def tensor_bytes(tensor: Any) -> int:
     """Of any library's weight."""
     if not hasattr(tensor, "__tensor_flatten__"):
         scales = getattr(tensor, "quant_state", None)  # bitsandbytes keeps them beside the codes
         return tensor.nbytes + (scales.absmax.nbytes if scales else 0)
-    return sum(stored_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return sum(tensor_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -68,4 +68,4 @@ def measure(model: Any, prompt: Tensor, steps: int) -> Figures:
     fast = torch.compile(model, backend=backend_of(model), mode="reduce-overhead", dynamic=False)
     first_prefill = seconds(lambda: fast(**inputs))
     prefill = prompt.numel() / min(least_seconds(lambda: fast(**inputs)) for _ in range(2))  # a CUDA graph starts late
-    return Figures(sum(map(stored_bytes, model.parameters())), first_call or first_prefill, prefill, decode)
+    return Figures(sum(map(tensor_bytes, model.parameters())), first_call or first_prefill, prefill, decode)
