@@ -64,9 +64,7 @@ def one_graph(model: Any, prompt: Tensor) -> Run:
 
     @torch.compile(backend=backend_of(model), fullgraph=True)
     def step() -> None:
-        state.token.copy_(
-            model(state.token, past_key_values=state.cache, position_ids=state.position).logits.argmax(-1)
-        )
+        state.token.copy_(model(state.token, **state.arguments).logits.argmax(-1))
         state.position.add_(1)
 
     graph = capture(step)

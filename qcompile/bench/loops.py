@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from qcompile import texts
 from qcompile.weight import is_quantized
 
 Run = Callable[[int], object]  # takes a number of steps
@@ -24,8 +25,10 @@ class Steps:
         self.length = prompt.shape[1]
         layers = [transformers.StaticLayer(self.length + room) for _ in range(model.config.num_hidden_layers)]
         self.cache = transformers.Cache(layers=layers)
-        self.token = model(prompt, past_key_values=self.cache, logits_to_keep=1).logits.argmax(-1)
-        self.position = torch.full_like(self.token, self.length)
+        self.position = prompt.new_full((len(prompt), 1), self.length)
+        self.arguments = {texts.cache_name(model): self.cache}  # of each step, but for the token
+        self.token = model(prompt, **self.arguments, logits_to_keep=1).logits.argmax(-1)
+        self.arguments["position_ids"] = self.position
 
     def rewind(self) -> None:
         for counter in (self.position, *(layer.cumulative_length for layer in self.cache.layers)):
@@ -41,7 +44,7 @@ def own_loop(model: Any, prompt: Tensor, room: int = ROOM, eager: bool = False) 
         state.rewind()
         token = state.token
         for _ in range(count):
-            token = fast(token, past_key_values=state.cache, position_ids=state.position).logits.argmax(-1)
+            token = fast(token, **state.arguments).logits.argmax(-1)
             state.position += 1
 
     return run
