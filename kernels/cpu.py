@@ -95,7 +95,7 @@ def _streams_product(x: Tensor, fmt: Format, codes: Tensor, scale: Tensor, zero_
             return levels.mul_(by_column(fmt, scale[rows])).T
         return levels.unflatten(1, (fmt.groups, -1)).mul_(scale[rows, :, None].float()).flatten(1).T
 
-    return _by_panel(x.to(_float_dtype(len(x))), fmt, decoded)
+    return _by_panel(x if x.dtype == _float_dtype(len(x)) else x.float(), fmt, decoded)
 
 
 def linear(x: Tensor, fmt: Format, parts: list[Tensor], bias: Tensor | None) -> Tensor:

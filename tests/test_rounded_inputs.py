@@ -111,6 +111,7 @@ def test_each_cpu_route_matches_the_reference(scheme, rows, features, monkeypatc
     monkeypatch.setattr(cpu, "_has", lambda *wanted: bool(set(wanted) & set(features)))
     monkeypatch.setattr(cpu, "PANEL", 1)
     weight, x = random_weight(scheme_format(scheme, 300, 200, 64, "cpu"), PLACES["cpu"]), torch.randn(rows, 200)
+    x = x.bfloat16() if scheme in ("nf4", "sparse4", "e8p3") else x  # which otherwise have one route
     canonical = weight.to(x.device, "canonical")
     y, exact = (ops.linear(x, each.tensors, each.format.text, None) for each in (weight, canonical))
     assert relative_error(y, exact) < tolerance(x.dtype, "cpu")
