@@ -1,1 +1,1 @@
-"""`qcompile.generate`: transformers prepares the call, and each decode step replays as one CUDA graph."""
+"""`qcompile.generate`: transformers prepares the call, and each decode step is replayed from CUDA graphs."""
