@@ -14,7 +14,7 @@ import torch._inductor.config
 import transformers
 from loading import write_gptq
 from shapes import DEVICE, MIXTURES, MODELS, UNTUNED
-from timing import capture, one_thread
+from timing import Graph, one_thread
 from torch import Tensor
 
 import qcompile
@@ -67,7 +67,7 @@ def one_graph(model: Any, prompt: Tensor) -> Run:
         state.token.copy_(model(state.token, **state.arguments).logits.argmax(-1))
         state.position.add_(1)
 
-    graph = capture(step)
+    graph = Graph(step)
 
     def run(count: int) -> None:
         state.rewind()
@@ -80,7 +80,7 @@ def one_graph(model: Any, prompt: Tensor) -> Run:
 def prefill(model: Any, prompt: Tensor) -> Run:
     """Each step reads the whole prompt into a new cache, and gives the next token's logits. One CUDA graph."""
     fast = torch.compile(model, backend=backend_of(model), fullgraph=True)
-    graph = capture(lambda: fast(prompt, logits_to_keep=1))
+    graph = Graph(lambda: fast(prompt, logits_to_keep=1))
     return lambda count: [graph.replay() for _ in range(count)]
 
 

@@ -11,6 +11,7 @@ import os
 import tempfile
 import time
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -110,13 +111,12 @@ def work(job: Job, building: Any, parent: Connection, is_cold: bool) -> None:
             parent.send([])
 
 
-def run_together(wave: list[Job], given: argparse.Namespace) -> list[Row]:
+def run_together(wave: list[Job], given: argparse.Namespace) -> Iterator[Row]:
     context = multiprocessing.get_context("spawn")
     building, pipes = context.Semaphore(given.builders), [context.Pipe() for _ in wave]
     for job, (_, theirs) in zip(wave, pipes, strict=True):
         context.Process(target=work, args=(job, building, theirs, given.cold)).start()
         theirs.close()
-    rows = []
     for own in [own for own, _ in pipes if own.recv() == "ready"]:
         own.send("time")
         for row in own.recv():
@@ -128,10 +128,9 @@ def run_together(wave: list[Job], given: argparse.Namespace) -> list[Row]:
                 f" {share:.0%} of the read bandwidth" if share else "",
                 flush=True,
             )
-            rows.append(row)
+            yield row
     for worker in multiprocessing.active_children():
         worker.join()
-    return rows
 
 
 def parser_for(description: str) -> argparse.ArgumentParser:
@@ -148,8 +147,9 @@ def run(groups: list[list[Job]], given: argparse.Namespace) -> None:
     """Jobs of different groups never share the device."""
     groups, rows = [[job for job in group if any(each in job.weights for each in given.only)] for group in groups], []
     for wave in (group[start : start + given.jobs] for group in groups for start in range(0, len(group), given.jobs)):
-        rows += run_together(wave, given)
-        if given.output:
-            given.output.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+        for row in run_together(wave, given):
+            rows.append(row)
+            if given.output:  # at once, so that a run that is cut short leaves what it has measured
+                given.output.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
     if len(rows) < sum(len(job.cases) for group in groups for job in group):
         raise SystemExit("some runs failed")

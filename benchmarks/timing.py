@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from qcompile.backend.cuda_graphs import Captured
+
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
@@ -19,21 +21,18 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(usual)
 
 
-def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        work()  # compiles and allocates outside the capture
-        torch.cuda.synchronize()
-        graph.capture_begin()
-        work()
-        graph.capture_end()
-    return graph
+class Graph(Captured):
+    """Work as a CUDA graph. It keeps the work, and so the tensors that the graph reads."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        work()  # compiles outside the capture
+        super().__init__(work, torch.device("cuda", torch.cuda.current_device()))
+        self.work = work
 
 
 def replay_microseconds(work: Callable[[], object], repeats: int = 15) -> float:
     """The median time of `work` replayed as one CUDA graph."""
-    graph = capture(work)
+    graph = Graph(work)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     graph.replay()
     for mark in marks:
