@@ -35,7 +35,7 @@ MODELS = {
     "Phi-3-mini": _sizes("phi3", 32, 3072, 8192, 32, 32, 32064, sliding_window=2047, max_position_embeddings=4096),
     "Llama-3.2-1B": _sizes("llama", 16, 2048, 8192, 32, 8, 128256, tie_word_embeddings=True),
 }
-UNTUNED = {  # No GPU tile was chosen on these. The CPU's row thresholds were, on the first one's widest linear.
+UNTUNED = {  # No GPU tile was chosen on these. The CPU's row thresholds were, on linears near the first two's.
     "Qwen3-0.6B": _sizes("qwen3", 28, 1024, 3072, 16, 8, 151936, head_dim=128, tie_word_embeddings=True),
     "Qwen3-4B": _sizes("qwen3", 36, 2560, 9728, 32, 8, 151936, head_dim=128, tie_word_embeddings=True),
     "Qwen3-14B": _sizes("qwen3", 40, 5120, 17408, 40, 8, 151936),

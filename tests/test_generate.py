@@ -14,6 +14,7 @@ from torch._inductor.compile_fx import compile_fx
 
 import qcompile
 from qcompile import ops
+from qcompile.generation import cache as step_cache
 from qcompile.generation import loop, replay
 from qcompile.generation.sampling import Sampler
 from qcompile.generation.step import Step, step_of
@@ -153,6 +154,22 @@ def test_what_a_call_keeps_goes_with_the_model():
     del model
     gc.collect()
     assert held() is None
+
+
+def test_a_cache_that_grows_is_never_held_twice(model, monkeypatch):
+    made, alive, plain = [], [], step_cache._placed
+
+    def placed(*given):
+        made.append(weakref.ref(buffer := plain(*given)))
+        alive.append(sum(each() is not None for each in made))
+        return buffer
+
+    qcompile.generate(model, **prompt(5, 3), max_new_tokens=2)  # so that the compiler holds none
+    monkeypatch.setattr(step_cache, "_placed", placed)
+    monkeypatch.setattr(loop, "GROWTH", 50)
+    step_of(model, {}).kept.clear()
+    qcompile.generate(model, **prompt(5, 3), max_new_tokens=70, eos_token_id=None)
+    assert (len(made), max(alive)) == (8, 6)  # two layers' keys and values, and one layer's more
 
 
 def test_new_lengths_and_settings_do_not_recompile(model):

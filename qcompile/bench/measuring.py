@@ -48,7 +48,8 @@ def steps_per_second(run: Run, short: int, long: int) -> float:
 
     Where that would leave little but noise, the whole of the long run counts, which can only understate the speed.
     """
-    base, whole = (least_seconds(functools.partial(run, count)) for count in (short, long))
+    rounds = [[seconds(functools.partial(run, count)) for count in (short, long)] for _ in range(REPEATS)]
+    base, whole = map(min, zip(*rounds, strict=True))  # They take turns, so that a slow spell meets both.
     return (long - short) / (whole - base) if whole > 1.25 * base else long / whole
 
 

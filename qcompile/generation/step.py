@@ -68,10 +68,14 @@ class Inputs:
         for tensor in (self.tokens, self.mask, *self.counters[1:], *self.cache.states):
             if len(tensor) > 1:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        self.tensors = [self.tokens, self.mask, *self.counters, *self.cache.states]
         self.graph = replay.StepGraph()
         stream = torch.cuda.current_stream(self.tokens.device) if self.tokens.is_cuda else None
         self.kind = self.cache_name, stream, [(each.shape, each.dtype, each.is_inference()) for each in self.tensors]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Not stored, since a cache that grows gives its memory back layer by layer."""
+        return [self.tokens, self.mask, *self.counters, *self.cache.states]
 
 
 @dataclass
