@@ -91,7 +91,7 @@ def _work(job: Job, building: Any, parent: Connection) -> list[Row]:
     read = [weight for weight in model.parameters() if weight is not model.get_input_embeddings().weight]
     read += [model.lm_head.weight] * model.config.tie_word_embeddings
     for row, run, case in zip(rows, runs, job.cases, strict=True):
-        row["tokens_per_second"] = case.tokens * steps_per_second(run, *_counts(run, case))
+        row["tokens_per_second"] = case.tokens * steps_per_second(run, *_counts(run, case), strict=True)
         row["machine"] = machine(DEVICE)
         if case.tokens == 1 and job.model in MODELS:
             row["share_of_bandwidth"] = (

@@ -76,7 +76,11 @@ class Recorder:
         self.calls.append("end")
 
 
-@pytest.mark.parametrize("lengths", [(9,), (11, 4, 7)], ids=["alone", "left-padded"])
+@pytest.mark.parametrize(
+    "lengths",
+    [(9,), (11, 4, 7), pytest.param((400,), marks=pytest.mark.gpu)],  # On a GPU, one sequence starts with 512 slots.
+    ids=["alone", "left-padded", "past 512"],
+)
 def test_200_steps_match_the_twin_while_the_cache_grows(model, lengths, reasons, monkeypatch):
     monkeypatch.setattr(loop, "GROWTH", 50)
     inputs = prompt(*lengths)
@@ -98,6 +102,16 @@ def test_other_families_match_their_twins_past_a_sliding_window(family, changes,
     model, inputs = qcompile.quantize(tiny_llama(DTYPE, family, initializer_range=0.06, **changes)), prompt(21, 5)
     output = qcompile.generate(model, **inputs, max_new_tokens=200, **LOGITS)
     assert reasons() == []
+    assert_each_step_matches(twin_of(model), output, inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("layers", "compiles"), [(2, 1), (32, 0)])
+def test_a_step_that_is_nearly_all_fused_does_not_wait_for_inductor(layers, compiles):
+    model, inputs = qcompile.quantize(tiny_llama(DTYPE, num_hidden_layers=layers)), prompt(9, 4)
+    with patch("qcompile.backend.entry.compile_fx", wraps=compile_fx) as inductor:
+        output = qcompile.generate(model, **inputs, max_new_tokens=12, **LOGITS)
+    assert inductor.call_count == compiles
     assert_each_step_matches(twin_of(model), output, inputs)
 
 

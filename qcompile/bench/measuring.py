@@ -43,14 +43,19 @@ def least_seconds(work: Callable[[], object]) -> float:
     return min(seconds(work) for _ in range(REPEATS))
 
 
-def steps_per_second(run: Run, short: int, long: int) -> float:
+def steps_per_second(run: Run, short: int, long: int, strict: bool = False) -> float:
     """Of a run that has been compiled. The short run's time is taken off, to leave out what each does only once.
 
-    Where that would leave little but noise, the whole of the long run counts, which can only understate the speed.
+    Where that would leave little but noise, it is an error if `strict`. Otherwise the whole of the long run counts,
+    which can only understate the speed.
     """
     rounds = [[seconds(functools.partial(run, count)) for count in (short, long)] for _ in range(REPEATS)]
     base, whole = map(min, zip(*rounds, strict=True))  # They take turns, so that a slow spell meets both.
-    return (long - short) / (whole - base) if whole > 1.25 * base else long / whole
+    if whole > 1.25 * base:
+        return (long - short) / (whole - base)
+    if strict:
+        raise RuntimeError(f"{whole - base:.3f} s for {long - short} steps is lost in the {base:.3f} s of any call")
+    return long / whole
 
 
 def machine(device: torch.device | str) -> str:
