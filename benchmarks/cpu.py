@@ -19,6 +19,7 @@ from qcompile.bench.loops import Run, own_loop
 from qcompile.bench.measuring import SHORT, least_seconds, steps_per_second
 
 STEPS = 64
+DTYPES = ["float32", "bfloat16"]
 
 
 def tokens_per_second(run: Run) -> float:
@@ -54,12 +55,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--decoders", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
     parser.add_argument("--encoders", nargs="*", default=["google-bert/bert-base-uncased"])
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES, help="of the model, ours and the peer's")
     given = parser.parse_args()
-    print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, {given.dtype}; tokens/s")
-    for measure, names in ((decoder, given.decoders), (encoder, given.encoders)):
-        for name in names:
-            measure(name, getattr(torch, given.dtype))
+    for dtype in given.dtypes:
+        print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, {dtype}; tokens/s")
+        for measure, names in ((decoder, given.decoders), (encoder, given.encoders)):
+            for name in names:
+                torch.compiler.reset()
+                measure(name, getattr(torch, dtype))
 
 
 if __name__ == "__main__":

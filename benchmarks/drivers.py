@@ -25,7 +25,7 @@ from qcompile.cli.generate import answer
 
 
 def floats(name: str, layers: int | None = None, vocabulary: int | None = None) -> Any:
-    """An unmodified transformers model with random weights, in the dtype that the device is fastest in."""
+    """An unmodified transformers model with random weights, in bfloat16 on a GPU and float32 on a CPU."""
     torch.manual_seed(0)
     given = {"num_hidden_layers": layers, "vocab_size": vocabulary}
     sizes = (MODELS | MIXTURES | UNTUNED)[name] | {key: size for key, size in given.items() if size}
@@ -49,7 +49,9 @@ def build(name: str, weights: str, layers: int | None = None, vocabulary: int | 
         model.set_experts_implementation(settings[0])
     if "tuned" in settings:  # Inductor then fuses the choice of experts into their products.
         torch._inductor.config.coordinate_descent_tuning = True
-    if weights == "torchao int4":
+    if weights == "bfloat16":
+        model.bfloat16()
+    elif weights == "torchao int4":
         torchao_int4(model)
     elif weights.startswith("qcompile"):
         quantizing = seconds(lambda: qcompile.quantize(model, scheme=weights.split()[1]))

@@ -36,13 +36,22 @@ def _chores(cases: Cases) -> dict[str, float]:
     return found | ({"Export": cases["ONNX"]["first_call_seconds"]} if "ONNX" in cases else {})
 
 
+def _speed(floats: Cases, driver: str) -> float:
+    """Where float has no such way of decoding, its fastest counts."""
+    ways = [driver] if driver in floats else [each for each in floats if not each.endswith("prefill")]
+    return max(floats[way]["tokens_per_second"] for way in ways)
+
+
 def speeds(jobs: dict[str, Cases]) -> str:
-    """The float model's tokens/s, and each scheme's ratio to that. Where float has no such way, its fastest counts."""
-    floats = {driver: row["tokens_per_second"] for driver, row in jobs.pop("float").items()}
-    fastest = max(speed for driver, speed in floats.items() if not driver.endswith("prefill"))
+    """Each float model's tokens/s, and each scheme's ratio to the fastest of those."""
+    floats = {dtype: jobs.pop(dtype) for dtype in list(jobs) if not dtype.startswith("qcompile")}
     first = next(iter(jobs.values()))
-    base = {driver: floats.get(driver, fastest) for driver in COLUMNS if driver in first}
-    rows = [["float, tokens/s", *(f"{each:,.0f}" for each in base.values()), *[""] * len(_chores(first))]]
+    drivers, blanks = [driver for driver in COLUMNS if driver in first], [""] * len(_chores(first))
+    base = {driver: max(_speed(cases, driver) for cases in floats.values()) for driver in drivers}
+    rows = [
+        [f"{dtype}, tokens/s", *(f"{_speed(cases, driver):,.0f}" for driver in drivers), *blanks]
+        for dtype, cases in floats.items()
+    ]
     for weights, cases in jobs.items():
         ratios = (f"{cases[driver]['tokens_per_second'] / speed:.2f}" for driver, speed in base.items())
         rows.append([f"`{weights.split()[1]}`", *ratios, *(f"{each:.1f}" for each in _chores(cases).values())])

@@ -1,4 +1,4 @@
-"""Other libraries' 4-bit linears. Each function quantizes a float model where it is, head included."""
+"""What qcompile is timed beside. Each peer changes a float model where it is, head included."""
 
 import importlib.util
 from collections.abc import Callable
@@ -29,7 +29,14 @@ def bitsandbytes_nf4(model: Any) -> None:
         model.set_submodule(name, nf4_linear(model.get_submodule(name)))
 
 
-def installed(device: torch.device) -> dict[str, Callable[[Any], None]]:
-    """torchao's int4 runs only on a GPU."""
+def floats(device: torch.device) -> dict[str, Callable[[Any], object]]:
+    """Which is faster on a CPU depends on the processor, and on the number of rows."""
+    if device.type == "cpu":
+        return {"float32": nn.Module.float, "bfloat16": nn.Module.bfloat16}
+    return {"float": lambda model: model}
+
+
+def installed(device: torch.device) -> dict[str, Callable[[Any], object]]:
+    """Other libraries' 4-bit linears. torchao's run only on a GPU."""
     peers = {"bitsandbytes nf4": bitsandbytes_nf4} | ({"torchao int4": torchao_int4} if device.type == "cuda" else {})
     return {name: peer for name, peer in peers.items() if importlib.util.find_spec(name.split()[0])}

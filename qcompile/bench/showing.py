@@ -1,4 +1,4 @@
-"""The figures of several models, the first of which is the float one, as a table and as a chart."""
+"""The figures of several models, the first of which is a float one, as a table and as a chart."""
 
 from collections.abc import Mapping
 from os import PathLike

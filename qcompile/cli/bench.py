@@ -6,7 +6,6 @@ import gc
 import importlib.util
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -44,11 +43,11 @@ def run(arguments: argparse.Namespace) -> None:
     from qcompile.bench import measuring, peers, showing
 
     ours = f"qcompile {options.get('scheme', DEFAULT_SCHEME)}"
-    contenders: dict[str, Any] = {"float": lambda model: None, ours: functools.partial(qcompile.quantize, **options)}
+    contenders = peers.floats(device) | {ours: functools.partial(qcompile.quantize, **options)}
     results = {}
     for name, quantize in (contenders | peers.installed(device)).items():
         model = models.load_text_model(arguments.model, device)
-        model = model.float() if device.type == "cpu" else model  # A CPU is fastest in float32.
+        model = model.float() if device.type == "cpu" else model  # Every processor is quick in it.
         config = model.config.get_text_config()
         needed = arguments.prompt + (arguments.steps + measuring.SHORT) * model.can_generate()
         if needed > (longest := getattr(config, "max_position_embeddings", None) or needed):
