@@ -70,8 +70,6 @@ def norm_kernel(Y: tl.tensor, X: tl.tensor, Gain: tl.tensor, Shift: tl.tensor, C
     """With an order, there are no column scales."""
     chain.release(CHAINED)
     k, start = tl.program_id(1) * PIECE + tl.arange(0, PIECE), tl.program_id(0).to(tl.int64) * K
-    if PIECE == BLOCK:
-        k = tl.arange(0, BLOCK)
     at = start + k
     if CHAINED and Gain is not None:
         chain.prefetch(Gain, tl.where(tl.program_id(0) + tl.program_id(1) == 0, K, 0))

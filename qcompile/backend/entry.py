@@ -108,7 +108,7 @@ def _compile(
     inputs: Sequence[Any],
     before: list[Node],
     mode: str | None,
-    may_skip_inductor: bool,
+    caller_replays: bool,
 ) -> Binder:
     """Drops the float weights that nothing reads, puts the parts last, and hands the rest to Inductor."""
     position = {id(inputs[i]): i for i, node in enumerate(before) if node in program.weights}
@@ -138,7 +138,7 @@ def _compile(
     if floats:
         frames.keep_below_recompile_limit(captured)
     replayer = None if options.cudagraphs is False or mode == "max-autotune-no-cudagraphs" else Replayer.of(program)
-    if may_skip_inductor and is_nearly_all_fused(program):
+    if caller_replays and is_nearly_all_fused(program):
         compiled: Any = compile_opening(program)
     else:
         settings = _inductor_settings(program, mode, replayer is not None)
@@ -177,12 +177,12 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
     name: str | None = None,
-    may_skip_inductor: bool = False,
+    caller_replays: bool = False,
 ) -> Binder:
-    """`may_skip_inductor` is for a caller that replays the graph itself, and so does not feel the host's cost."""
+    """A caller that replays the graph itself does not feel the host's cost, so Inductor may be spared most of it."""
     program = _program(captured, inputs, Options.parse(options or {}))
     before = program.graph.find_nodes(op="placeholder")
     passes.run_all(program)
     _report(program)
     frames.drop_guards_on_parts(captured, inputs)
-    return _compile(program, captured, inputs, before, mode, may_skip_inductor)
+    return _compile(program, captured, inputs, before, mode, caller_replays)

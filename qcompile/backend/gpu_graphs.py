@@ -55,10 +55,9 @@ def sort_instead_of_topk(program: Program) -> None:
         if not value(x).is_cuda or type(length) is not int or length > LONGEST_SORT:
             continue
         settings = {"stable": True, "dim": axis, "descending": largest}
-        results = tuple(torch.sort(value(x), **settings))
-        sort = program.insert(node, aten.sort.stable, x, val=results)
+        sort = program.insert(node, aten.sort.stable, x, val=tuple(torch.sort(value(x), **settings)))
         sort.kwargs = settings
         for user in list(node.users):
-            whole = program.insert(node, operator.getitem, sort, user.args[1], val=results[user.args[1]])  # type: ignore[index]
-            best = program.insert(node, aten.slice.Tensor, whole, axis, 0, count, val=value(user))
-            program.replace(user, program.insert(node, aten.contiguous.default, best, val=value(user)))
+            whole = _call(program, node, operator.getitem, sort, user.args[1])
+            best = _call(program, node, aten.slice.Tensor, whole, axis, 0, count)
+            program.replace(user, _call(program, node, aten.contiguous.default, best))

@@ -32,7 +32,7 @@ def _refuse_host_work(program: Program) -> None:
 
 
 def _compile(captured: GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
-    binder = backend(captured, inputs, options=options, may_skip_inductor=True)
+    binder = backend(captured, inputs, options=options, caller_replays=True)
     binder.compiled = functools.partial(replay.noticed, binder.compiled)
     return binder
 
