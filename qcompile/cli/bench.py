@@ -1,7 +1,6 @@
 """Measure what quantizing gains on this machine, beside the float model and any peers that are installed."""
 
 import argparse
-import functools
 import gc
 import importlib.util
 import json
@@ -43,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     from qcompile.bench import measuring, peers, showing
 
     ours = f"qcompile {options.get('scheme', DEFAULT_SCHEME)}"
-    contenders = peers.floats(device) | {ours: functools.partial(qcompile.quantize, **options)}
+    contenders = peers.floats(device) | {ours: lambda model: qcompile.quantize(model, **options)}
     results = {}
     for name, quantize in (contenders | peers.installed(device)).items():
         model = models.load_text_model(arguments.model, device)
