@@ -109,6 +109,7 @@ def work(job: Job, building: Any, parent: Connection, is_cold: bool) -> None:
         except Exception:
             print(f"{job} failed:\n{traceback.format_exc(limit=-8)}", flush=True)
             parent.send([])
+        parent.recv()  # Exiting takes a core for seconds, which would slow whichever model is timed next.
 
 
 def run_together(wave: list[Job], given: argparse.Namespace) -> Iterator[Row]:
@@ -129,6 +130,8 @@ def run_together(wave: list[Job], given: argparse.Namespace) -> Iterator[Row]:
                 flush=True,
             )
             yield row
+    for own, _ in pipes:
+        own.send("exit")
     for worker in multiprocessing.active_children():
         worker.join()
 
