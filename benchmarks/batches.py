@@ -12,4 +12,4 @@ JOBS = [Job(HEADLINE, weights, (case,)) for case in CASES for weights in ("bfloa
 JOBS += [Job(HEADLINE, f"qcompile {scheme}", (PREFILL,)) for scheme in ("fp8", "w8a8", "w4a8")]
 
 if __name__ == "__main__":
-    run([JOBS], parser_for(__doc__).parse_args())
+    run([JOBS[:4], JOBS[4:]], parser_for(__doc__).parse_args())  # decoding, then prefill: each fits in 80 GB

@@ -1,7 +1,7 @@
 """Decode speed at batch 1, beside torchao and bfloat16, on transformers models with random weights.
 
 pip install torchao==0.17.0
-python benchmarks/decode.py --cold --output benchmarks/results/decode.json
+python benchmarks/decode.py --cold --jobs 5 --output benchmarks/results/decode.json
 """
 
 from models import Case, Job, parser_for, run
