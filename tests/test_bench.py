@@ -6,7 +6,7 @@ import pytest
 
 from qcompile.bench import peers
 from qcompile.cli.main import main
-from support import tiny_llama
+from support import DEVICE, tiny_llama
 
 
 @pytest.fixture
@@ -18,12 +18,13 @@ def folder(tmp_path):
 def test_it_gives_a_table_a_file_and_a_chart_and_survives_a_peer(folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(peers, "installed", lambda device: {"broken": lambda model: 1 / 0})
     files = ["--json", str(tmp_path / "a.json"), "--chart", str(tmp_path / "a.svg")]
-    assert main(["bench", folder, "--prompt", "8", "--steps", "8", "--device", "cpu", *files]) == 0
+    assert main(["bench", folder, "--prompt", "8", "--steps", "8", *files]) == 0
     printed, results = capsys.readouterr(), json.loads((tmp_path / "a.json").read_text())["results"]
-    assert list(results) == ["float32", "bfloat16", "qcompile int4"]
-    assert results["float32"]["bytes"] == 2 * results["bfloat16"]["bytes"]
+    floats = ["float32", "bfloat16"] if DEVICE.type == "cpu" else ["float"]
+    assert list(results) == [*floats, "qcompile int4"]
+    assert [results[floats[0]]["bytes"] / results[name]["bytes"] for name in floats] == [1, 2][: len(floats)]
     assert all(figure > 0 for each in results.values() for figure in each.values())
-    ratio = results["qcompile int4"]["bytes"] / results["float32"]["bytes"]
+    ratio = results["qcompile int4"]["bytes"] / results[floats[0]]["bytes"]
     assert 0.15 < ratio < 0.25
     assert f"({ratio:.2f}x)" in printed.out.splitlines()[-1]
     assert "broken is left out, since it failed: division by zero" in printed.err

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     results = {}
     for name, quantize in (contenders | peers.installed(device)).items():
         model = models.load_text_model(arguments.model, device)
-        model = model.float() if device.type == "cpu" else model  # Every processor is quick in it.
+        model = model.float() if device.type == "cpu" else model  # float16 is slow on most
         config = model.config.get_text_config()
         needed = arguments.prompt + (arguments.steps + measuring.SHORT) * model.can_generate()
         if needed > (longest := getattr(config, "max_position_embeddings", None) or needed):
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
             quantize(model)
             results[name] = measuring.measure(model, prompt, arguments.steps)
         except Exception as error:
-            if name in contenders:
+            if name == ours or not results:  # the first is what the others are compared with
                 raise
             models.announce(f"{name} is left out, since it failed: {str(error).strip().partition(chr(10))[0]}")
         del model
