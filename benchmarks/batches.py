@@ -7,9 +7,9 @@ from decode import BEST, HEADLINE
 from models import Case, Job, parser_for, run
 
 PREFILL = Case("prefill", 2048, counts=(2, 10))
-CASES = (BEST._replace(batch=16), BEST._replace(batch=64), PREFILL)
-JOBS = [Job(HEADLINE, weights, (case,)) for case in CASES for weights in ("bfloat16", "qcompile int4")]
-JOBS += [Job(HEADLINE, f"qcompile {scheme}", (PREFILL,)) for scheme in ("fp8", "w8a8", "w4a8")]
+WEIGHTS = ("bfloat16", "qcompile int4")
+DECODING = [Job(HEADLINE, weights, (BEST._replace(batch=batch),)) for batch in (16, 64) for weights in WEIGHTS]
+PREFILLS = [Job(HEADLINE, each, (PREFILL,)) for each in (*WEIGHTS, "qcompile fp8", "qcompile w8a8", "qcompile w4a8")]
 
 if __name__ == "__main__":
-    run([JOBS[:4], JOBS[4:]], parser_for(__doc__).parse_args())  # decoding, then prefill: each fits in 80 GB
+    run([DECODING, PREFILLS], parser_for(__doc__).parse_args())  # each group fits in 80 GB

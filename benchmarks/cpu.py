@@ -13,13 +13,13 @@ import functools
 import torch
 import transformers
 from drivers import qcompile_generate
+from shapes import CPU_DTYPES
 
 import qcompile
 from qcompile.bench.loops import Run, own_loop
 from qcompile.bench.measuring import SHORT, least_seconds, steps_per_second
 
 STEPS = 64
-DTYPES = ["float32", "bfloat16"]
 
 
 def tokens_per_second(run: Run) -> float:
@@ -55,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--decoders", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
     parser.add_argument("--encoders", nargs="*", default=["google-bert/bert-base-uncased"])
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES, help="of the model, ours and the peer's")
+    parser.add_argument("--dtypes", nargs="+", choices=CPU_DTYPES, default=CPU_DTYPES, help="of both models")
     given = parser.parse_args()
     for dtype in given.dtypes:
         print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, {dtype}; tokens/s")

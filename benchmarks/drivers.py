@@ -13,7 +13,7 @@ import torch
 import torch._inductor.config
 import transformers
 from loading import write_gptq
-from shapes import DEVICE, MIXTURES, MODELS, UNTUNED
+from shapes import DEVICE, DTYPES, MIXTURES, MODELS, UNTUNED
 from timing import Graph, one_thread
 from torch import Tensor
 
@@ -24,14 +24,14 @@ from qcompile.bench.peers import torchao_int4
 from qcompile.cli.generate import answer
 
 
-def floats(name: str, layers: int | None = None, vocabulary: int | None = None) -> Any:
-    """An unmodified transformers model with random weights, in bfloat16 on a GPU and float32 on a CPU."""
+def floats(name: str, layers: int | None = None, vocabulary: int | None = None, dtype: str = DTYPES[0]) -> Any:
+    """An unmodified transformers model with random weights."""
     torch.manual_seed(0)
     given = {"num_hidden_layers": layers, "vocab_size": vocabulary}
     sizes = (MODELS | MIXTURES | UNTUNED)[name] | {key: size for key, size in given.items() if size}
     with torch.device(DEVICE):
-        config, dtype = transformers.AutoConfig.for_model(**sizes), torch.float32 if DEVICE == "cpu" else torch.bfloat16
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        config = transformers.AutoConfig.for_model(**sizes)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
     model.generation_config = transformers.GenerationConfig(do_sample=False)
     return model
 
@@ -44,14 +44,13 @@ def build(name: str, weights: str, layers: int | None = None, vocabulary: int | 
             write_gptq(Path(directory), name, "act-order" in weights)
             tables = {"*embed_tokens": {"scheme": "int8"}, "lm_head": {"scheme": "int8"}}  # as by default
             return qcompile.load(directory, device=DEVICE, dtype=torch.bfloat16, overrides=tables), 0.0
-    model, (weights, *settings), quantizing = floats(name, layers, vocabulary), weights.split(", "), 0.0
+    (weights, *settings), quantizing = weights.split(", "), 0.0
+    model = floats(name, layers, vocabulary, weights if weights in DTYPES else DTYPES[0])
     if settings:
         model.set_experts_implementation(settings[0])
     if "tuned" in settings:  # Inductor then fuses the choice of experts into their products.
         torch._inductor.config.coordinate_descent_tuning = True
-    if weights == "bfloat16":
-        model.bfloat16()
-    elif weights == "torchao int4":
+    if weights == "torchao int4":
         torchao_int4(model)
     elif weights.startswith("qcompile"):
         quantizing = seconds(lambda: qcompile.quantize(model, scheme=weights.split()[1]))

@@ -7,10 +7,9 @@ A model keeps its widths, and the same share of its layers and of its vocabulary
 """
 
 from models import Case, Job, parser_for, run
-from shapes import DEVICE, SCHEMES, UNTUNED
+from shapes import DEVICE, DTYPES, SCHEMES, UNTUNED
 
 LAYERS = {"Qwen3-0.6B": 7, "Qwen3-14B": 5} if DEVICE == "cuda" else {"Qwen3-0.6B": 3, "Qwen3-4B": 1}
-FLOATS = ["bfloat16"] if DEVICE == "cuda" else ["float32", "bfloat16"]
 PROMPT = 512 if DEVICE == "cuda" else 128
 # On a GPU, enough steps to outweigh the variation in reading the prompt, and few enough for one size of cache.
 COUNTS = dict.fromkeys(["qcompile.generate", "command line"], (8, 504)) if DEVICE == "cuda" else {}
@@ -29,7 +28,7 @@ def _schemes(model: str, layers: int) -> list[Job]:
     floats = shared + _decoding(*["one CUDA graph"] * (DEVICE == "cuda"))
     ours = shared + _decoding("qcompile.generate", "command line", *["ONNX"] * (DEVICE == "cpu"))
     return [
-        *(Job(model, dtype, floats, layers, vocabulary) for dtype in FLOATS),
+        *(Job(model, dtype, floats, layers, vocabulary) for dtype in DTYPES),
         *(Job(model, f"qcompile {scheme}", ours, layers, vocabulary, True) for scheme in SCHEMES),
     ]
 

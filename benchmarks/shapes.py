@@ -4,9 +4,12 @@ from typing import Any
 
 import torch
 
+from qcompile.bench import peers
 from qcompile.formats import format
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CPU_DTYPES = list(peers.floats(torch.device("cpu")))
+DTYPES = ["bfloat16"] if DEVICE == "cuda" else CPU_DTYPES  # of the float models; quantized ones have the first
 SCHEMES = [each for each in format.SCHEMES if each not in ("w8a8-global", "fp4", "e2m1")]  # which have others' kernels
 
 
