@@ -1,5 +1,6 @@
 """The fused kernels against the separate ops in float32: on the GPU, or else the portable ones in the interpreter."""
 
+import copy
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._inductor import metrics
 
 from qcompile import ops
 from qcompile.formats.format import Format
@@ -132,6 +134,29 @@ def test_attention_finds_a_window_deep_in_a_long_cache():
     step.mask[..., :18_700] = False
     step.mask[1] = False  # a sequence that sees nothing gives zeros, as in torch
     check_attention(step)
+
+
+@pytest.mark.parametrize("swapped", [(3, 4), (3,), (0, 1, 2, 6)])
+def test_the_attention_kernels_op_takes_any_strides_that_inductor_may_choose(swapped):
+    step = random_step(3, 2, 4, 50, 64, torch.float32)
+    exact, given = copy.deepcopy(step), list(step[:8])
+    for i in swapped:
+        given[i] = given[i].transpose(0, 3).contiguous().transpose(0, 3)
+    assert relative_error(torch.ops.qcompile._attention(*given), exact.apply()) < 1e-3
+    torch.testing.assert_close(given[3:5], list(exact[3:5]))
+
+
+def test_inductor_computes_a_mask_once_for_all_layers():
+    def layers(steps, position):
+        mask, y = (torch.arange(50, device=DEVICE) <= position)[None, None, None], steps[0].query
+        for step in steps:
+            y = torch.ops.qcompile._attention(y, *step[1:5], position, mask, 0.1)
+        return y
+
+    steps, position = [random_step(1, 1, 2, 50, 64, torch.float32) for _ in range(3)], torch.tensor(9, device=DEVICE)
+    metrics.reset()
+    torch.testing.assert_close(torch.compile(layers)(steps, position), layers(steps, position))
+    assert metrics.generated_kernel_count == 1
 
 
 @pytest.mark.gpu

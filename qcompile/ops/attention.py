@@ -21,6 +21,10 @@ SIGNATURE = (
 WIDEST_HEAD = 256
 
 
+def _has_dense_caches(step: Attention) -> bool:
+    return step.keys.is_contiguous() and step.values.is_contiguous()
+
+
 def _fits_kernel(step: Attention) -> bool:
     B, heads, L, D = step.keys.shape
     floats = (step.query, step.key, step.value, step.keys, step.values)
@@ -32,8 +36,7 @@ def _fits_kernel(step: Attention) -> bool:
         and step.key.shape == step.value.shape == (B, heads, 1, D)
         and step.query.shape == (B, step.query.shape[1] // heads * heads, 1, D)
         and step.keys.shape == step.values.shape
-        and step.keys.is_contiguous()
-        and step.values.is_contiguous()
+        and _has_dense_caches(step)
         and (step.position.dtype, step.position.numel(), step.mask.dtype) == (torch.int64, 1, torch.bool)
         and step.mask.shape in ((B, 1, 1, L), (1, 1, 1, L))
         and [table.shape for table in tables] in ([], [(B, 1, 1, R)] * 2, [(1, 1, 1, R)] * 2)
@@ -44,10 +47,17 @@ def _fits_kernel(step: Attention) -> bool:
     )
 
 
+def _run(*arguments: Any, **settings: Any) -> Tensor:
+    step = Attention(*arguments, **settings)
+    return dispatch.attention(step) if _has_dense_caches(step) else step.apply()
+
+
+# Held to the traced strides, Inductor would compute the mask and the rotary tables again for every layer.
 _kernel = define(
     f"_attention{SIGNATURE}",
-    lambda *arguments, **settings: dispatch.attention(Attention(*arguments, **settings)),
+    _run,
     lambda query, *arguments, **settings: query.new_empty(query.shape),
+    torch.Tag.flexible_layout,
 )
 
 

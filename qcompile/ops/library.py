@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 LIBRARY = torch.library.Library("qcompile", "DEF")
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> OpOverload:
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> OpOverload:
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qcompile::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.qcompile, name).default
