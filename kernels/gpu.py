@@ -28,9 +28,9 @@ from qcompile.kernels.tiles import FEW_ROWS, Shape, takes_two_sets
 
 Regime = Literal["few rows", "many rows", "8-bit", "portable", "scratch"]
 
-SCRATCH_ROWS = (
-    256  # from here, decoding a weight once for cuBLAS beats the portable kernel, which does so again and again
-)
+# A fused kernel decodes a weight again for each block of rows. From these many, doing so once for cuBLAS is faster:
+SCRATCH_ROWS = 256  # than the portable kernel
+TWO_TERMS_SCRATCH_ROWS = 2048  # than `wgmma`, where a weight has a mask or a second lattice point
 WIDEST_ROUNDING = 2**16  # a block holds a whole row, and sums of int8 products fit an int32
 
 
@@ -42,6 +42,8 @@ def regime(card: Card, x: Tensor, fmt: Format, N: int) -> Regime:
             return "few rows"
         if fmt.input_dtype and fmt.K <= WIDEST_ROUNDING and (card.capability >= 89 or not is_fp8):
             return "8-bit"
+        if M >= TWO_TERMS_SCRATCH_ROWS and (fmt.grid == "sparse" or fmt.residual):
+            return "scratch"
         if x.itemsize == 2 and fmt.K % 8 == 0 and (card.has_wgmma or M < 2 * SCRATCH_ROWS):
             return "many rows"
         if M <= 2 * FEW_ROWS and not is_fp8:

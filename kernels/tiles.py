@@ -1,7 +1,7 @@
 """Which tile a kernel runs with. Pure functions of the shape, so nobody waits for autotuning.
 
-The constants come from sweeps on an H200, of whole blocks of Llama-3-8B, Qwen2.5-7B, Phi-3-mini and Llama-3.2-1B at
-one row, and of Llama-3-8B's linears at more.
+The constants come from sweeps on an H200 and an H100: of whole blocks of Llama-3-8B, Qwen2.5-7B, Gemma-2-9B, Phi-3-mini
+and Llama-3.2-1B at one row, and of Llama-3-8B's linears at more.
 """
 
 import functools
@@ -158,9 +158,8 @@ def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1
         most_warps, depth, registers = 8, 0, 96  # decoding, not loading, is what takes the time
     if rows == sides == 1 and shape.decoding.family == "lattice" and plenty:
         depth, registers = 1, 96
-    follows_attention = (
-        rows == sides == 1 and (shape.decoding.family, shares, factors) == ("affine", 8, 0) and N <= 4224
-    )
+    is_plain = rows == sides == 1 and shape.decoding.family == "affine" and not factors
+    follows_attention = is_plain and 6 <= shares <= 8 and N <= 4224
     if follows_attention:
         most_warps = 8  # The weights have come already, and one step is sooner done than two.
     if strips < sides:
@@ -174,6 +173,8 @@ def few_rows_tile(M: int, N: int, shape: Shape, input_bytes: int, sides: int = 1
         registers = 80
     if rows == sides == 1 and factors == 2 and registers == 128 and not (plenty or long):
         registers = 168  # or it spills
+        if shares <= 8 and N > 6336:
+            warps = 2  # Blocks of four would not all fit on the card at once.
     return FewRowsTile(rows, strips, warps, spans, span, depth, 255 if input_bytes == 4 else registers, sets)
 
 

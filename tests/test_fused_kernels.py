@@ -62,6 +62,8 @@ def test_fused_linear_matches_the_separate_ops_at_real_sizes(rows, dtype):
     check_int(x, [3584, 512, 512], with_bias=True, norm=norm)
     check_int(x, [18944, 18944], norm=norm, activation="silu", gate=0)
     check_int(randn(rows, 18944, dtype=dtype), [3584], adds=True)
+    check_int(x, [3584], adds=True)
+    check_fused(x, [Format(4, 8192, 3584, 128, "tiled", column_scaled=True)], norm=norm)
 
 
 @pytest.mark.parametrize(("size", "gain"), [(2e4, 8.0), (1e-4, 1e-2), (0.0, 1.0)])
