@@ -97,6 +97,7 @@ def _work(job: Job, building: Any, parent: Connection) -> list[Row]:
             row["share_of_bandwidth"] = (
                 sum(map(tensor_bytes, read)) * row["tokens_per_second"] / read_bytes_per_second()
             )
+    torch.cuda.empty_cache()  # Or each timed process would keep the 4 GB that measured the bandwidth.
     return rows
 
 
