@@ -1,6 +1,6 @@
 """Every scheme through every interface, on a small and a large model, and how `int4` grows.
 
-    python benchmarks/matrix.py --output benchmarks/results/matrix_gpu.json
+    python benchmarks/matrix.py --builders 5 --output benchmarks/results/matrix_gpu.json
     CUDA_VISIBLE_DEVICES= python benchmarks/matrix.py --jobs 2 --output benchmarks/results/matrix_cpu.json
 
 A model keeps its widths, and the same share of its layers and of its vocabulary. `tables.py` prints the results.
