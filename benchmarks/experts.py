@@ -1,6 +1,6 @@
 """A mixture of experts with random weights, beside each bfloat16 path that transformers has for it.
 
-python benchmarks/experts.py --output benchmarks/results/experts.json
+python benchmarks/experts.py --jobs 5 --output benchmarks/results/experts.json
 """
 
 from batches import PREFILL
