@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+from packaging.version import Version
 
 pytest.register_assert_rewrite("support")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -30,10 +31,10 @@ if not torch.cuda.is_available():
     interpreter._patch_lang_tensor = _patch_index_too
 
     def _fma(_, x, y, z):
-        """Triton 3.6 rounds the product too, which a GPU does not."""
+        """Before 3.9, Triton rounds the product too, which a GPU does not."""
         return interpreter.TensorHandle((x.data.astype(float) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
-    if triton.__version__.startswith("3.6"):
+    if Version(triton.__version__) < Version("3.9"):
         interpreter.InterpreterBuilder.create_fma = _fma
 
     _patch_lang, _launch, _patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
