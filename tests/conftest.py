@@ -10,6 +10,8 @@ from packaging.version import Version
 pytest.register_assert_rewrite("support")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each process tries out the compiler first
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86_400:  # httpcore2 2.19 overflows on a timeout of over 24 days
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
